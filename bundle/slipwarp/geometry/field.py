@@ -1,0 +1,105 @@
+"""A displacement field in ITK's convention."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from slipwarp.geometry.grid import Grid
+from slipwarp.geometry.image import AIR_HU, Image
+from slipwarp.geometry.inversion import Inverse
+from slipwarp.geometry.resampling import memory_order, permute_space, resample, restore_order, values_at
+from slipwarp.kernels import jacobian_determinant, precise
+
+Kind = Literal["ct", "labels", "other"]
+
+
+def transform_vectors(matrix: np.ndarray, vectors: Tensor) -> Tensor:
+    """A 3x3 matrix times each vector of (..., 3, X, Y, Z)."""
+    vectors = precise(vectors)
+    with torch.autocast(vectors.device.type, enabled=False):
+        return (torch.from_numpy(np.array(matrix)).to(vectors) @ vectors.flatten(-3)).view(vectors.shape)
+
+
+def affine_vectors(transform: Tensor, grid: Grid) -> Tensor:
+    """The (3, X, Y, Z) displacements of a 4x4 transform of LPS mm, differentiable in the transform."""
+    steps = ((transform - torch.eye(4).to(transform)) @ torch.from_numpy(grid.affine).to(transform)).float()
+    x, y, z = (steps[:3, axis, None] * torch.arange(n, device=steps.device) for axis, n in enumerate(grid.shape))
+    return ((x + steps[:3, 3:])[:, :, None] + y[:, None, :])[..., None] + z[:, None, None, :]
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """(3, X, Y, Z) vectors in LPS mm on the fixed grid: fixed point + vector = moving point.
+
+    Between voxels it is linear, and beyond the grid it repeats its border.
+    """
+
+    vectors_mm: Tensor
+    grid: Grid
+
+    def __post_init__(self) -> None:
+        if tuple(self.vectors_mm.shape) != (3, *self.grid.shape):
+            raise ValueError(f"Vectors of shape {tuple(self.vectors_mm.shape)} do not fit a grid of {self.grid.shape}.")
+
+    @classmethod
+    def from_affine(cls, transform: ArrayLike, grid: Grid) -> "Field":
+        """From a 4x4 matrix that takes fixed points to moving points, in LPS mm."""
+        return cls(affine_vectors(torch.from_numpy(np.array(transform, np.float64)), grid), grid)
+
+    @classmethod
+    def from_ddf(cls, ddf_voxels: Tensor, grid: Grid) -> "Field":
+        """From MONAI's convention: (3, X, Y, Z) in voxels, channel i along array axis i."""
+        return cls(transform_vectors(grid.voxel_edges_mm, ddf_voxels), grid)
+
+    def ddf_voxels(self) -> Tensor:
+        """In MONAI's convention, for a moving image on the same grid."""
+        return transform_vectors(np.linalg.inv(self.grid.voxel_edges_mm), self.vectors_mm)
+
+    def warp(self, moving: Image, kind: Kind = "ct") -> Image:
+        """Pull an image from any grid onto this one.
+
+        Labels take the nearest voxel and keep their type. Beyond the image, CT gets air and the rest get 0.
+        """
+        if kind not in ("ct", "labels", "other"):
+            raise ValueError(f"kind must be 'ct', 'labels' or 'other', not {kind!r}.")
+        values, labels = moving.values.to(self.vectors_mm.device), kind == "labels"
+        if labels and values.element_size() > 2 and values.double().abs().max() >= 2**23:
+            values = values.double()  # float32 would round such label numbers.
+        warped = resample(values[None], moving.grid, self.grid, self.vectors_mm, AIR_HU if kind == "ct" else 0, labels)
+        return Image(warped[0].to(moving.values.dtype) if labels else warped[0], self.grid, moving.name)
+
+    def map_points(self, points_mm: ArrayLike, inverse: bool = False) -> np.ndarray:
+        """Carry (..., 3) fixed points to the moving scan, or moving points back with `inverse`."""
+        points = np.array(points_mm, np.float64)
+        if inverse:
+            return Inverse(self.vectors_mm, self.grid)(points)
+        return points + values_at(self.vectors_mm, self.grid, points)
+
+    def compose(self, then: "Field") -> "Field":
+        """The field that moves points by this field and then by `then`."""
+        second = resample(then.vectors_mm.to(self.vectors_mm), then.grid, self.grid, self.vectors_mm)
+        return Field(second + self.vectors_mm, self.grid)
+
+    def invert(self, grid: Grid | None = None) -> "Field":
+        """The field from moving to fixed, on `grid`: usually the moving scan's, by default this field's."""
+        grid = grid or self.grid
+        inverse, vectors = Inverse(self.vectors_mm, self.grid), torch.empty(3, *grid.shape)
+        planes = max(1, 2**20 // (grid.shape[1] * grid.shape[2]))
+        for start in range(0, grid.shape[0], planes):
+            slab = vectors[:, start : start + planes]
+            points = grid.reindexed(slab.shape[1:], (start, 0, 0)).points_mm()
+            slab.copy_(torch.from_numpy(inverse(points) - points).movedim(-1, 0))
+        return Field(vectors.to(self.vectors_mm.device), grid)
+
+    def resampled(self, grid: Grid) -> "Field":
+        return Field(resample(self.vectors_mm, self.grid, grid), grid)
+
+    def jacobian_determinant(self) -> Tensor:
+        """Moving volume over fixed volume, by forward differences: (X, Y, Z). Not positive where it folds."""
+        order = memory_order(self.vectors_mm)
+        edges = torch.from_numpy(self.grid.permuted(order).voxel_edges_mm)
+        return restore_order(jacobian_determinant(permute_space(self.vectors_mm, order)[None], edges)[0], order)

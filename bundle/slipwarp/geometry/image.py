@@ -1,0 +1,51 @@
+"""A scan, label map or dose grid, with its place in the patient."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from torch import Tensor
+
+from slipwarp.geometry.grid import RAS_TO_LPS, Grid
+from slipwarp.geometry.resampling import permute_space, resample, rescale
+
+AIR_HU = -1024.0
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """`values` of shape (X, Y, Z) on `grid`. `name` is what error messages call it."""
+
+    values: Tensor
+    grid: Grid
+    name: str = "image"
+
+    def __post_init__(self) -> None:
+        if tuple(self.values.shape) != self.grid.shape:
+            raise ValueError(f"Values of shape {tuple(self.values.shape)} do not fit a grid of {self.grid.shape}.")
+
+    def to_meta_tensor(self) -> MetaTensor:
+        """(1, X, Y, Z) with a RAS affine, as MONAI's transforms expect."""
+        return MetaTensor(self.values[None], affine=torch.from_numpy(RAS_TO_LPS @ self.grid.affine))
+
+    def axial(self) -> "Image":
+        """The same voxels as a stack of axial slices: the axes run to superior, posterior and left."""
+        order, flips = self.grid.axial_order()
+        values, grid = permute_space(self.values, order), self.grid.permuted(order)
+        flipped = np.isin(range(3), flips)
+        grid = grid.reindexed(grid.shape, flipped * (np.array(grid.shape) - 1), 1 - 2 * flipped)
+        return Image((values.flip(flips) if flips else values).contiguous(), grid, self.name)
+
+    def cropped(self, box: tuple[slice, ...]) -> "Image":
+        values = self.values[box]
+        starts = [part.indices(n)[0] for part, n in zip(box, self.grid.shape, strict=True)]
+        return Image(values, self.grid.reindexed(values.shape, starts), self.name)
+
+    def resampled(self, grid: Grid, fill: float | None = None, nearest: bool = False) -> "Image":
+        """Interpolated on any grid. Beyond this image, voxels get `fill`, or the border's value for None."""
+        return Image(resample(self.values[None], self.grid, grid, None, fill, nearest)[0], grid, self.name)
+
+    def rescaled(self, grid: Grid, cubic: bool = False) -> "Image":
+        """On a grid with parallel axes, without aliasing."""
+        return Image(rescale(self.values, self.grid, grid, cubic), grid, self.name)

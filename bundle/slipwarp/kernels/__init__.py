@@ -1,0 +1,27 @@
+"""The hot primitives. Each is a PyTorch definition and a Numba kernel behind one operator."""
+
+from slipwarp.kernels.correlation import local_correlation
+from slipwarp.kernels.differences import jacobian_determinant, squared_gradient
+from slipwarp.kernels.histogram import joint_histogram
+from slipwarp.kernels.lattice import expand, lattice_shape
+from slipwarp.kernels.operators import plain, precise
+from slipwarp.kernels.parallelograms import log_areas
+from slipwarp.kernels.sampling import sample
+from slipwarp.kernels.separable import blur, gaussian_taps, separable, window_matrix
+
+__all__ = [
+    "blur",
+    "expand",
+    "gaussian_taps",
+    "jacobian_determinant",
+    "joint_histogram",
+    "lattice_shape",
+    "local_correlation",
+    "log_areas",
+    "plain",
+    "precise",
+    "sample",
+    "separable",
+    "squared_gradient",
+    "window_matrix",
+]

@@ -1,0 +1,54 @@
+"""Numba settings shared by every kernel."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from types import FunctionType
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+# Everything in `fastmath` except the promise that no value is NaN or infinite.
+_OPTIONS: dict[str, Any] = {
+    "cache": True,
+    "nogil": True,
+    "error_model": "numpy",
+    "fastmath": {"contract", "reassoc", "nsz", "arcp"},
+}
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a single-threaded function, which kernels may call."""
+    return numba.njit(**_OPTIONS)(function)
+
+
+def kernel(function: Callable[..., None]) -> Callable[..., None]:
+    """Compile a `prange` loop that takes tensors and uses as many threads as PyTorch does."""
+
+    @cache
+    def build(parallel: bool) -> Callable[..., None]:
+        twin = FunctionType(function.__code__, function.__globals__, function.__name__)
+        # Numba files its cache by name, and would otherwise mistake one build for the other.
+        twin.__qualname__ = f"{function.__qualname__}_{'parallel' if parallel else 'serial'}"
+        return numba.njit(parallel=parallel, **_OPTIONS)(twin)
+
+    @wraps(function)
+    def launch(*arguments: Any) -> None:
+        threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+        # Forked DataLoader workers have one thread, and OpenMP aborts if they enter it at all.
+        if threads > 1:
+            numba.set_num_threads(threads)
+        build(threads > 1)(*(a.detach().numpy() if isinstance(a, Tensor) else a for a in arguments))
+
+    return launch
+
+
+def empty(*shape: int) -> Tensor:
+    """Uninitialised float32 tensor. NumPy asks for huge pages, which fill three times as fast."""
+    return torch.from_numpy(np.empty(shape, np.float32))
+
+
+def zeros(*shape: int) -> Tensor:
+    return empty(*shape).zero_()

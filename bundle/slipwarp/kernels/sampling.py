@@ -1,0 +1,241 @@
+"""Trilinear and nearest-neighbour sampling at displaced, affinely mapped voxel positions."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numba import prange, uint64
+from torch import Tensor
+from torch.nn import functional
+
+from slipwarp.kernels.compilation import compiled, empty, kernel, zeros
+from slipwarp.kernels.operators import Pullback, define
+
+Array = np.ndarray
+_ZERO, _HALF, _ONE = np.float32(0), np.float32(0.5), np.float32(1)
+_SAME_GRID = torch.cat([torch.eye(3, 4), torch.eye(3)], dim=1)
+
+
+def sample(
+    image: Tensor,
+    ddf: Tensor | None = None,
+    matrix: Tensor | None = None,
+    shape: Sequence[int] | None = None,
+    fill: float | None = None,
+    nearest: bool = False,
+) -> Tensor:
+    """out[x] = image[matrix @ (x, 1, ddf[x])]: (B, C, X, Y, Z) -> (B, C, *shape).
+
+    Args:
+        ddf: (B, 3, *shape) displacements; without them, give `shape`.
+        matrix: (3, 7), to voxels of `image`. The default is x + ddf[x], MONAI's convention.
+        fill: the value more than half a voxel outside `image`, as in ITK. None repeats the border.
+    """
+    if ddf is not None:
+        if ddf.ndim != 5 or ddf.shape[:2] != (len(image), 3):
+            raise ValueError(f"Expected a field of shape ({len(image)}, 3, X, Y, Z), got {tuple(ddf.shape)}.")
+        shape = ddf.shape[2:]
+    if shape is None:
+        raise ValueError("Give either a field or an output shape.")
+    return _sample(image, ddf, _SAME_GRID if matrix is None else matrix, list(shape), fill, nearest)
+
+
+def sample_definition(
+    image: Tensor, ddf: Tensor | None, matrix: Tensor, shape: list[int], fill: float | None, nearest: bool
+) -> Tensor:
+    axes = [torch.arange(n, dtype=image.dtype, device=image.device) for n in shape]
+    # Sums of products, not a matrix product, which GPUs may round to TensorFloat-32.
+    points = matrix[:, 3] + axes[0].view(1, -1, 1, 1, 1) * matrix[:, 0]
+    points = points + axes[1].view(-1, 1, 1) * matrix[:, 1] + axes[2].view(-1, 1) * matrix[:, 2]
+    if ddf is not None:
+        for axis in range(3):
+            points = points + ddf[:, axis].unsqueeze(-1) * matrix[:, 4 + axis]
+    size = torch.tensor(image.shape[2:], dtype=image.dtype, device=image.device)
+    inside = ((points >= -0.5) & (points < size - 0.5)).all(-1).unsqueeze(1)
+    if nearest:
+        points = torch.floor(points + 0.5)
+    grid = (2 * points / (size - 1).clamp(min=1) - 1).flip(-1).expand(image.shape[0], -1, -1, -1, -1)
+    mode = "nearest" if nearest else "bilinear"
+    values = functional.grid_sample(image, grid, mode=mode, padding_mode="border", align_corners=True)
+    return values if fill is None else torch.where(inside, values, fill)
+
+
+def _sample_fast(
+    image: Tensor, ddf: Tensor | None, matrix: Tensor, shape: list[int], fill: float | None, nearest: bool
+) -> tuple[Tensor, Pullback]:
+    vectors = empty(len(image), 0, 0, 0, 0) if ddf is None else ddf
+    where = vectors, matrix, fill is not None, nearest
+    values = empty(*image.shape[:2], *shape)
+    _gather(image, *where, np.float32(fill or 0), values)
+
+    def pullback(upstream: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+        to_image = zeros(*image.shape) if wanted[0] else None
+        to_ddf = empty(*vectors.shape) if wanted[1] else None
+        if to_image is not None:
+            _scatter(upstream, *where, to_image)
+        if to_ddf is not None:
+            _slopes(image, *where, upstream, to_ddf)
+        return [to_image, to_ddf]
+
+    return values, pullback
+
+
+_sample = define(
+    "sample(Tensor image, Tensor? ddf, Tensor matrix, int[] shape, float? fill, bool nearest) -> Tensor",
+    sample_definition,
+    _sample_fast,
+)
+
+# Each output row takes three passes, so that only the copying of corner values is left unvectorised.
+# Rows of the `cell` buffer: three fractions, three flags for "free to move", and one for "in view".
+
+
+@compiled
+def _locate(
+    size: tuple[int, int, int],
+    ddf: Array,
+    matrix: Array,
+    bounded: bool,
+    nearest: bool,
+    i: int,
+    j: int,
+    first: Array,
+    cell: Array,
+) -> None:
+    """Flat index of each sample's first corner, and its place in that cell."""
+    n = len(first)
+    for k in range(n):
+        first[k] = 0
+        cell[6, k] = _ONE
+    for axis in range(3):
+        start = np.float32(matrix[axis, 0] * i + matrix[axis, 1] * j + matrix[axis, 3])
+        step, mx, my, mz = matrix[axis, 2], matrix[axis, 4], matrix[axis, 5], matrix[axis, 6]
+        for k in range(n):
+            cell[axis, k] = start + step * np.float32(np.int32(k))
+        if ddf.size:
+            for k in range(n):
+                cell[axis, k] += mx * ddf[0, i, j, k] + my * ddf[1, i, j, k] + mz * ddf[2, i, j, k]
+        last = np.float32(size[axis] - 1)
+        last_cell = max(last - _ONE, _ZERO)
+        if bounded:
+            for k in range(n):
+                cell[6, k] *= _ONE if (cell[axis, k] >= -_HALF) & (cell[axis, k] < last + _HALF) else _ZERO
+        for k in range(n):
+            p = np.floor(cell[axis, k] + _HALF) if nearest else cell[axis, k]
+            cell[3 + axis, k] = _ONE if (p > _ZERO) & (p < last) & (not nearest) else _ZERO
+            # Written so that a NaN position reads a valid voxel and yields NaN.
+            corner = np.floor(p) if p > _ZERO else _ZERO
+            corner = corner if corner < last_cell else last_cell
+            p = _ZERO if p < _ZERO else p
+            cell[axis, k] = (last if p > last else p) - corner
+            first[k] = first[k] * size[axis] + np.int32(corner)
+
+
+@compiled
+def _steps(size: tuple[int, int, int]) -> tuple[int, int, int]:
+    return uint64(size[1] * size[2] * (size[0] > 1)), uint64(size[2] * (size[1] > 1)), uint64(size[2] > 1)
+
+
+@compiled
+def _corners(flat: Array, channel: int, size: tuple[int, int, int], first: Array, out: Array) -> None:
+    sx, sy, sz = _steps(size)
+    for k in range(len(first)):
+        at = uint64(first[k])
+        out[0, k], out[1, k] = flat[channel, at], flat[channel, at + sz]
+        out[2, k], out[3, k] = flat[channel, at + sy], flat[channel, at + sy + sz]
+        out[4, k], out[5, k] = flat[channel, at + sx], flat[channel, at + sx + sz]
+        out[6, k], out[7, k] = flat[channel, at + sx + sy], flat[channel, at + sx + sy + sz]
+
+
+@compiled
+def _mix(a: float, b: float, t: float) -> float:
+    return a + t * (b - a)
+
+
+@compiled
+def _buffers(n: int) -> tuple[Array, Array, Array]:
+    return np.empty(n, np.int64), np.empty((7, n), np.float32), np.empty((8, n), np.float32)
+
+
+@compiled
+def _gather_plane(
+    image: Array, ddf: Array, matrix: Array, bounded: bool, nearest: bool, fill: float, i: int, out: Array
+) -> None:
+    size, flat = image.shape[1:], image.reshape(len(image), -1)
+    first, cell, v = _buffers(out.shape[3])
+    for j in range(out.shape[2]):
+        _locate(size, ddf, matrix, bounded, nearest, i, j, first, cell)
+        for c in range(len(image)):
+            _corners(flat, c, size, first, v)
+            for k in range(len(first)):
+                x, y, z = cell[0, k], cell[1, k], cell[2, k]
+                near = _mix(_mix(v[0, k], v[1, k], z), _mix(v[2, k], v[3, k], z), y)
+                far = _mix(_mix(v[4, k], v[5, k], z), _mix(v[6, k], v[7, k], z), y)
+                value = _mix(near, far, x)
+                out[c, i, j, k] = value if cell[6, k] > _ZERO else fill
+
+
+@compiled
+def _slopes_plane(
+    image: Array, ddf: Array, matrix: Array, bounded: bool, nearest: bool, upstream: Array, i: int, out: Array
+) -> None:
+    size, flat = image.shape[1:], image.reshape(len(image), -1)
+    first, cell, v = _buffers(out.shape[3])
+    slope = np.empty((3, len(first)), np.float32)
+    for j in range(out.shape[2]):
+        _locate(size, ddf, matrix, bounded, nearest, i, j, first, cell)
+        slope[:] = 0
+        for c in range(len(image)):
+            _corners(flat, c, size, first, v)
+            for k in range(len(first)):
+                x, y, z, weight = cell[0, k], cell[1, k], cell[2, k], upstream[c, i, j, k] * cell[6, k]
+                d0, d1, d2, d3 = v[1, k] - v[0, k], v[3, k] - v[2, k], v[5, k] - v[4, k], v[7, k] - v[6, k]
+                e0, e1, e2, e3 = v[0, k] + z * d0, v[2, k] + z * d1, v[4, k] + z * d2, v[6, k] + z * d3
+                slope[0, k] += weight * _mix(e2 - e0, e3 - e1, y)
+                slope[1, k] += weight * _mix(e1 - e0, e3 - e2, x)
+                slope[2, k] += weight * _mix(_mix(d0, d1, y), _mix(d2, d3, y), x)
+        for axis in range(3):
+            mx, my, mz = matrix[0, 4 + axis], matrix[1, 4 + axis], matrix[2, 4 + axis]
+            for k in range(len(first)):
+                out[axis, i, j, k] = (
+                    mx * slope[0, k] * cell[3, k] + my * slope[1, k] * cell[4, k] + mz * slope[2, k] * cell[5, k]
+                )
+
+
+@compiled
+def _scatter_channel(upstream: Array, ddf: Array, matrix: Array, bounded: bool, nearest: bool, out: Array) -> None:
+    flat = out.reshape(-1)
+    sx, sy, sz = _steps(out.shape)
+    first, cell, _ = _buffers(upstream.shape[2])
+    for i in range(upstream.shape[0]):
+        for j in range(upstream.shape[1]):
+            _locate(out.shape, ddf, matrix, bounded, nearest, i, j, first, cell)
+            for k in range(len(first)):
+                x, y, z, weight = cell[0, k], cell[1, k], cell[2, k], upstream[i, j, k] * cell[6, k]
+                for at_x, share_x in ((uint64(first[k]), _ONE - x), (uint64(first[k]) + sx, x)):
+                    for at, share in ((at_x, weight * share_x * (_ONE - y)), (at_x + sy, weight * share_x * y)):
+                        flat[at] += share * (_ONE - z)
+                        flat[at + sz] += share * z
+
+
+@kernel
+def _gather(image: Array, ddf: Array, matrix: Array, bounded: bool, nearest: bool, fill: float, out: Array) -> None:
+    for task in prange(len(out) * out.shape[2]):
+        b, i = divmod(np.int64(task), out.shape[2])
+        _gather_plane(image[b], ddf[b], matrix, bounded, nearest, fill, i, out[b])
+
+
+@kernel
+def _slopes(
+    image: Array, ddf: Array, matrix: Array, bounded: bool, nearest: bool, upstream: Array, out: Array
+) -> None:
+    for task in prange(len(out) * out.shape[2]):
+        b, i = divmod(np.int64(task), out.shape[2])
+        _slopes_plane(image[b], ddf[b], matrix, bounded, nearest, upstream[b], i, out[b])
+
+
+@kernel
+def _scatter(upstream: Array, ddf: Array, matrix: Array, bounded: bool, nearest: bool, out: Array) -> None:
+    for task in prange(len(out) * out.shape[1]):
+        b, c = divmod(np.int64(task), out.shape[1])
+        _scatter_channel(upstream[b, c], ddf[b], matrix, bounded, nearest, out[b, c])

@@ -1,0 +1,142 @@
+"""One banded matrix along each axis: blurring, pooling and axis-aligned resampling."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+from numba import prange, uint64
+from torch import Tensor
+
+from slipwarp.kernels.compilation import compiled, empty, kernel
+from slipwarp.kernels.operators import Pullback, define
+
+Array = np.ndarray
+
+
+def separable(volume: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+    """Multiply the last three axes by three (out, in) matrices. Time grows with their non-zero entries."""
+    if [m.shape[1] for m in matrices] != list(volume.shape[-3:]):
+        raise ValueError(f"The matrices do not fit a volume of shape {tuple(volume.shape)}.")
+    return _separable(volume, *matrices)
+
+
+def blur(volume: Tensor, sigma_voxels: float | Sequence[float]) -> Tensor:
+    """Gaussian blur of the last three axes, which keeps a constant volume constant up to its border."""
+    sigmas = np.broadcast_to(sigma_voxels, 3).tolist()
+    return separable(volume, [_gaussian(n, sigma) for n, sigma in zip(volume.shape[-3:], sigmas, strict=True)])
+
+
+def gaussian_taps(sigma_voxels: float) -> tuple[float, ...]:
+    radius = int(2.5 * sigma_voxels + 0.5)
+    return tuple(np.exp(-0.5 * (np.arange(-radius, radius + 1) / max(sigma_voxels, 1e-3)) ** 2).tolist())
+
+
+@lru_cache(maxsize=256)
+def window_matrix(size: int, taps: tuple[float, ...], stride: int = 1) -> Tensor:
+    """An odd window centred on every `stride`-th voxel and cut off at the border: (windows, size)."""
+    tap = np.arange(size) - np.arange(0, size, stride)[:, None] + len(taps) // 2
+    weights = np.where((tap >= 0) & (tap < len(taps)), np.take(taps, tap, mode="clip"), 0) / sum(taps)
+    with torch.inference_mode(False):  # The cached tensor must also serve later calls that need gradients.
+        return torch.tensor(weights, dtype=torch.float32)
+
+
+@lru_cache(maxsize=256)
+def _gaussian(size: int, sigma_voxels: float) -> Tensor:
+    with torch.inference_mode(False):
+        weights = window_matrix(size, gaussian_taps(sigma_voxels))
+        return weights / weights.sum(1, keepdim=True)
+
+
+def separable_definition(volume: Tensor, along_x: Tensor, along_y: Tensor, along_z: Tensor) -> Tensor:
+    planes = along_y @ volume @ along_z.T
+    return (along_x @ planes.flatten(-2)).unflatten(-1, planes.shape[-2:])
+
+
+def _apply(volume: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+    shape = [len(m) for m in matrices]
+    out = empty(*volume.shape[:-3], *shape)
+    _filter(volume.view(-1, *volume.shape[-3:]), *matrices, out.view(-1, *shape))
+    return out
+
+
+def _separable_fast(volume: Tensor, *matrices: Tensor) -> tuple[Tensor, Pullback]:
+    return _apply(volume, matrices), lambda upstream, _: [_apply(upstream, [m.T.contiguous() for m in matrices])]
+
+
+_separable = define(
+    "separable(Tensor volume, Tensor along_x, Tensor along_y, Tensor along_z) -> Tensor",
+    separable_definition,
+    _separable_fast,
+)
+
+
+@compiled
+def bands(matrix: Array) -> Array:
+    """For each row, the range of columns that holds its non-zero entries."""
+    out = np.zeros((len(matrix), 2), np.uint64)
+    for row in range(len(matrix)):
+        start, stop = 0, matrix.shape[1]
+        while start < stop and matrix[row, start] == 0:
+            start += 1
+        while start < stop and matrix[row, stop - 1] == 0:
+            stop -= 1
+        out[row, 0], out[row, 1] = start, stop
+    return out
+
+
+@compiled
+def mix_rows(rows: Array, matrix: Array, band: Array, first: int, out: Array) -> None:
+    """out = matrix[first : first + len(out)] @ rows, four rows at a pass."""
+    one, two, three, four = uint64(1), uint64(2), uint64(3), uint64(4)
+    for i in range(len(out)):
+        row = uint64(first + i)
+        t, stop = band[row, 0], band[row, 1]
+        for k in range(out.shape[1]):
+            out[i, k] = 0
+        while t + four <= stop:
+            a, b, c, d = matrix[row, t], matrix[row, t + one], matrix[row, t + two], matrix[row, t + three]
+            for k in range(out.shape[1]):
+                out[i, k] += a * rows[t, k] + b * rows[t + one, k] + c * rows[t + two, k] + d * rows[t + three, k]
+            t += four
+        while t < stop:
+            a = matrix[row, t]
+            for k in range(out.shape[1]):
+                out[i, k] += a * rows[t, k]
+            t += one
+
+
+@compiled
+def transpose(plane: Array, out: Array) -> None:
+    """Filtering along rows does not vectorise, so planes are turned to filter across them."""
+    blocked = len(plane) // 4 * 4
+    for block in range(len(plane) // 4):
+        j = 4 * block
+        for k in range(plane.shape[1]):
+            out[k, j], out[k, j + 1] = plane[j, k], plane[j + 1, k]
+            out[k, j + 2], out[k, j + 3] = plane[j + 2, k], plane[j + 3, k]
+    for j in range(blocked, len(plane)):
+        for k in range(plane.shape[1]):
+            out[k, uint64(j)] = plane[uint64(j), k]
+
+
+@compiled
+def _filter_plane(
+    volume: Array, mx: Array, my: Array, mz: Array, bx: Array, by: Array, bz: Array, i: int, out: Array
+) -> None:
+    _, ny, nz = volume.shape
+    plane, narrowed = np.empty((ny, nz), np.float32), np.empty((len(my), nz), np.float32)
+    turned, finished = np.empty((nz, len(my)), np.float32), np.empty((len(mz), len(my)), np.float32)
+    mix_rows(volume.reshape(len(volume), -1), mx, bx, i, plane.reshape(1, -1))
+    mix_rows(plane, my, by, 0, narrowed)
+    transpose(narrowed, turned)
+    mix_rows(turned, mz, bz, 0, finished)
+    transpose(finished, out)
+
+
+@kernel
+def _filter(volumes: Array, mx: Array, my: Array, mz: Array, out: Array) -> None:
+    bx, by, bz = bands(mx), bands(my), bands(mz)
+    for task in prange(len(out) * out.shape[1]):
+        b, i = divmod(np.int64(task), out.shape[1])
+        _filter_plane(volumes[b], mx, my, mz, bx, by, bz, i, out[b, i])

@@ -1,0 +1,21 @@
+"""Similarities and regularisers for training and for per-pair refinement."""
+
+from slipwarp.losses.correlation import LocalCorrelationLoss
+from slipwarp.losses.dice import DiceLoss
+from slipwarp.losses.discontinuity import DiscontinuityLoss, MagnitudeLoss
+from slipwarp.losses.mutual_information import MutualInformationLoss
+from slipwarp.losses.smoothness import BendingEnergyLoss, DiffusionLoss, FoldingLoss, TotalVariationLoss
+from slipwarp.losses.weighted import WeightedSum
+
+__all__ = [
+    "BendingEnergyLoss",
+    "DiceLoss",
+    "DiffusionLoss",
+    "DiscontinuityLoss",
+    "FoldingLoss",
+    "LocalCorrelationLoss",
+    "MagnitudeLoss",
+    "MutualInformationLoss",
+    "TotalVariationLoss",
+    "WeightedSum",
+]

@@ -1,0 +1,112 @@
+"""Every Numba kernel (float32) against its PyTorch definition (float64): values and gradients."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from slipwarp import kernels
+
+shapes = st.tuples(*[st.integers(1, 13)] * 3)
+seeds = st.integers(0, 2**16)
+
+
+def random(*shape):
+    """Not contiguous, as tensors from files and from slicing are not."""
+    return torch.randn(*reversed(shape)).permute(*reversed(range(len(shape))))
+
+
+def assert_matches_definition(operation, *inputs, tolerance=2e-4):
+    results = []
+    for dtype in (torch.float32, torch.float64):
+        leaves = [tensor.to(dtype).clone().requires_grad_() for tensor in inputs]
+        output = operation(*leaves)
+        upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+        results.append([output, *torch.autograd.grad(output, leaves, upstream.to(dtype), materialize_grads=True)])
+    assert "Fast" in results[0][0].grad_fn.name() + str(results[0][0].grad_fn.next_functions)
+    for fast, definition in zip(*results, strict=True):
+        assert_close(fast.double(), definition, rtol=tolerance, atol=tolerance * max(1, definition.abs().max().item()))
+
+
+@given(shapes, shapes, st.sampled_from([None, -7.0]), st.booleans(), seeds)
+def test_sample(image_shape, field_shape, fill, nearest, seed):
+    torch.manual_seed(seed)
+    matrix = torch.cat([torch.eye(3, 4), torch.eye(3)], dim=1) + 0.2 * torch.randn(3, 7)
+    assert_matches_definition(
+        lambda image, ddf: kernels.sample(image, ddf, matrix, fill=fill, nearest=nearest),
+        random(2, 3, *image_shape),
+        2 * random(2, 3, *field_shape),
+    )
+
+
+@given(shapes, shapes, seeds)
+def test_separable(shape, new_shape, seed):
+    torch.manual_seed(seed)
+    matrices = [torch.randn(m, n).triu(-2).tril(4) for m, n in zip(new_shape, shape, strict=True)]
+    assert_matches_definition(lambda volume: kernels.separable(volume, matrices), random(2, *shape))
+
+
+@given(shapes, st.integers(1, 3), st.integers(1, 2), seeds)
+def test_expand(shape, stride, sides, seed):
+    torch.manual_seed(seed)
+    inside = torch.rand(shape) > 0.5
+    nodes = random(sides, 3, *kernels.lattice_shape(shape, stride))
+    assert_matches_definition(lambda nodes: kernels.expand(nodes, inside, stride), nodes)
+
+
+@given(shapes, st.integers(1, 3), seeds)
+def test_local_correlation(shape, stride, seed):
+    torch.manual_seed(seed)
+    mask = torch.rand(2, *shape)
+    windows = [kernels.window_matrix(n, kernels.gaussian_taps(1.5), stride) for n in shape]
+    assert_matches_definition(
+        lambda a, b: kernels.local_correlation(a, b, mask, windows, 0.01)[0], random(2, *shape), random(2, *shape)
+    )
+
+
+@given(shapes, seeds)
+def test_difference_stencils(shape, seed):
+    torch.manual_seed(seed)
+    matrix = torch.eye(3) + 0.2 * torch.rand(3, 3)
+    assert_matches_definition(lambda field: kernels.squared_gradient(field, matrix), random(2, 3, *shape))
+    assert_matches_definition(lambda field: kernels.jacobian_determinant(field, matrix), random(2, 3, *shape))
+
+
+@given(shapes, seeds)
+def test_log_areas(shape, seed):
+    torch.manual_seed(seed)
+    offsets, weights = torch.randint(-2, 3, (5, 3)).tolist(), torch.rand(5).tolist()
+    assert_matches_definition(lambda field: kernels.log_areas(field, offsets, weights), random(2, 3, *shape))
+
+
+@given(st.integers(1, 300), st.integers(4, 20), seeds)
+def test_joint_histogram(count, bins, seed):
+    torch.manual_seed(seed)
+    weight = torch.rand(2, count).round(decimals=1)
+    a, b = 0.5 + 0.3 * random(2, count), 0.5 + 0.3 * random(2, count)
+    assert_matches_definition(lambda a, b: kernels.joint_histogram(a, b, weight, bins), a, b)
+
+
+@pytest.mark.parametrize("bad", [float("nan"), float("inf"), -1e30])
+def test_wild_displacements_read_nothing_outside_the_image(bad):
+    values = kernels.sample(torch.ones(1, 1, 4, 4, 4), torch.full((1, 3, 4, 4, 4), bad))
+    assert ((values == 1) | values.isnan()).all()
+
+
+def test_operators_run_under_inference_mode_and_then_with_gradients():
+    volume = torch.ones(3, 5, 17)
+    with torch.inference_mode():
+        assert_close(kernels.blur(volume, 1.3), volume)
+    kernels.blur(volume.double().requires_grad_(), 1.3).sum().backward()
+
+
+def blur_in_worker(batch):
+    return kernels.blur(batch[0], 1.0)
+
+
+def test_kernels_run_in_forked_loader_workers_after_the_parent_used_them():
+    volume = torch.rand(6, 7, 8)
+    expected = kernels.blur(volume, 1.0)
+    (found,) = torch.utils.data.DataLoader([volume], num_workers=1, collate_fn=blur_in_worker)
+    assert_close(found, expected)
