@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from slipwarp.geometry.grid import Grid
+from slipwarp.geometry.grid import Grid, linear_in_index
 from slipwarp.geometry.image import AIR_HU, Image
 from slipwarp.geometry.inversion import Inverse
 from slipwarp.geometry.resampling import memory_order, permute_space, resample, restore_order, values_at
@@ -26,9 +26,8 @@ def transform_vectors(matrix: np.ndarray, vectors: Tensor) -> Tensor:
 
 def affine_vectors(transform: Tensor, grid: Grid) -> Tensor:
     """The (3, X, Y, Z) displacements of a 4x4 transform of LPS mm, differentiable in the transform."""
-    steps = ((transform - torch.eye(4).to(transform)) @ torch.from_numpy(grid.affine).to(transform)).float()
-    x, y, z = (steps[:3, axis, None] * torch.arange(n, device=steps.device) for axis, n in enumerate(grid.shape))
-    return ((x + steps[:3, 3:])[:, :, None] + y[:, None, :])[..., None] + z[:, None, None, :]
+    steps = (transform - torch.eye(4).to(transform)) @ torch.from_numpy(grid.affine).to(transform)
+    return linear_in_index(steps, grid.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +53,12 @@ class Field:
     def from_ddf(cls, ddf_voxels: Tensor, grid: Grid) -> "Field":
         """From MONAI's convention: (3, X, Y, Z) in voxels, channel i along array axis i."""
         return cls(transform_vectors(grid.voxel_edges_mm, ddf_voxels), grid)
+
+    @classmethod
+    def from_axial(cls, vectors_mm: Tensor, grid: Grid) -> "Field":
+        """On `grid`, from vectors that lie on `grid.axial()`."""
+        order, flips = grid.axial_order()
+        return cls(restore_order(vectors_mm.flip([1 + axis for axis in flips]) if flips else vectors_mm, order), grid)
 
     def ddf_voxels(self) -> Tensor:
         """In MONAI's convention, for a moving image on the same grid."""

@@ -5,10 +5,19 @@ from dataclasses import dataclass
 from itertools import permutations
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 """Takes the affines of nibabel and MONAI to ours, and ours back to theirs."""
+
+
+def linear_in_index(matrix: Tensor, shape: Sequence[int]) -> Tensor:
+    """matrix[:3] @ (i, j, k, 1) at every voxel: (3, *shape), float32."""
+    rows = matrix[:3].float()
+    x, y, z = (rows[:, axis, None] * torch.arange(n, device=rows.device) for axis, n in enumerate(shape))
+    return ((x + rows[:, 3:])[:, :, None] + y[:, None, :])[..., None] + z[:, None, None, :]
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +85,10 @@ class Grid:
         """Every voxel's centre: (X, Y, Z, 3)."""
         return self.to_world(np.moveaxis(np.indices(self.shape), 0, -1))
 
+    def coordinates_mm(self) -> Tensor:
+        """The same points as a float32 tensor, (3, X, Y, Z)."""
+        return linear_in_index(torch.from_numpy(self.affine), self.shape)
+
     def matches(self, other: "Grid") -> bool:
         return self.shape == other.shape and np.allclose(self.affine, other.affine, rtol=0, atol=1e-4)
 
@@ -105,6 +118,12 @@ class Grid:
         """How to permute the axes, and which to flip then, so that they run to superior, posterior and left."""
         order = max(permutations(range(3)), key=lambda axes: np.abs(self.direction[[2, 1, 0], axes]).sum())
         return order, [new for new, old in enumerate(order) if self.direction[2 - new, old] < 0]
+
+    def axial(self) -> "Grid":
+        """The same voxels, with axes that run to superior, posterior and left."""
+        order, flips = self.axial_order()
+        grid, flipped = self.permuted(order), np.isin(range(3), flips)
+        return grid.reindexed(grid.shape, flipped * (np.array(grid.shape) - 1), 1 - 2 * flipped)
 
     def moved(self, transform: np.ndarray) -> "Grid":
         """The grid carried through a 4x4 transform of LPS mm."""

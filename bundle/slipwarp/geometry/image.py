@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from monai.data import MetaTensor
 from torch import Tensor
@@ -11,6 +10,16 @@ from slipwarp.geometry.grid import RAS_TO_LPS, Grid
 from slipwarp.geometry.resampling import permute_space, resample, rescale
 
 AIR_HU = -1024.0
+
+
+def grid_of(tensor: Tensor, index: int = 0) -> Grid:
+    """The grid of a MetaTensor's last three axes, or of one sample of its batch. MONAI's default is 1 mm RAS."""
+    if not isinstance(tensor, MetaTensor):
+        return Grid(tensor.shape[-3:], RAS_TO_LPS)
+    affine = (tensor.affine[index] if tensor.affine.ndim == 3 else tensor.affine).cpu().numpy()
+    space = tensor.meta.get("space")
+    in_lps = (space[index] if isinstance(space, list) else space) == "LPS"
+    return Grid(tensor.shape[-3:], affine if in_lps else RAS_TO_LPS @ affine)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +41,8 @@ class Image:
     def axial(self) -> "Image":
         """The same voxels as a stack of axial slices: the axes run to superior, posterior and left."""
         order, flips = self.grid.axial_order()
-        values, grid = permute_space(self.values, order), self.grid.permuted(order)
-        flipped = np.isin(range(3), flips)
-        grid = grid.reindexed(grid.shape, flipped * (np.array(grid.shape) - 1), 1 - 2 * flipped)
-        return Image((values.flip(flips) if flips else values).contiguous(), grid, self.name)
+        values = permute_space(self.values, order)
+        return Image((values.flip(flips) if flips else values).contiguous(), self.grid.axial(), self.name)
 
     def cropped(self, box: tuple[slice, ...]) -> "Image":
         values = self.values[box]
@@ -49,3 +56,8 @@ class Image:
     def rescaled(self, grid: Grid, cubic: bool = False) -> "Image":
         """On a grid with parallel axes, without aliasing."""
         return Image(rescale(self.values, self.grid, grid, cubic), grid, self.name)
+
+    def coarsened(self, spacing_mm: float, cubic: bool = False) -> "Image":
+        """Averaged down to about this spacing, along the axes that are finer."""
+        grid = self.grid.coarsened(spacing_mm)
+        return self if grid.shape == self.grid.shape else self.rescaled(grid, cubic)

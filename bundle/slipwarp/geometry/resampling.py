@@ -51,14 +51,18 @@ def resample(
     return restore_order(sample(image, ddf, sampling_matrix(source, target), target.shape, fill, nearest)[0], outer)
 
 
+def look_up(values: Tensor, indices: Tensor) -> Tensor:
+    """Interpolate (C, X, Y, Z) at (3, x, y, z) fractional indices."""
+    return sample(values[None], indices[None], torch.cat([torch.zeros(3, 4), torch.eye(3)], dim=1))[0]
+
+
 def values_at(values: Tensor, grid: Grid, points_mm: np.ndarray) -> np.ndarray:
     """Interpolate (C, *grid.shape) at (..., 3) points -> (..., C). Beyond the grid the border repeats."""
     order = memory_order(values)
     indices = grid.permuted(order).to_index(points_mm).reshape(-1, 3)
     rows = torch.zeros(3, (len(indices) // _ROW + 1) * _ROW)
     rows[:, : len(indices)] = torch.from_numpy(indices.T)
-    matrix = torch.cat([torch.zeros(3, 4), torch.eye(3)], dim=1)
-    found = sample(permute_space(values, order)[None], rows.view(1, 3, -1, 1, _ROW), matrix)[0].flatten(1)
+    found = look_up(permute_space(values, order), rows.view(3, -1, 1, _ROW)).flatten(1)
     return found[:, : len(indices)].T.detach().cpu().numpy().reshape(*np.shape(points_mm)[:-1], len(values))
 
 

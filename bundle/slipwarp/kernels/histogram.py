@@ -1,6 +1,5 @@
 """A differentiable joint histogram, with quadratic B-spline windows."""
 
-from collections.abc import Sequence
 
 import numpy as np
 import torch

@@ -120,15 +120,20 @@ def _locate(
         if bounded:
             for k in range(n):
                 cell[6, k] *= _ONE if (cell[axis, k] >= -_HALF) & (cell[axis, k] < last + _HALF) else _ZERO
+        if nearest:
+            for k in range(n):
+                cell[axis, k] = np.floor(cell[axis, k] + _HALF)
+        free = _ZERO if nearest else _ONE
         for k in range(n):
-            p = np.floor(cell[axis, k] + _HALF) if nearest else cell[axis, k]
-            cell[3 + axis, k] = _ONE if (p > _ZERO) & (p < last) & (not nearest) else _ZERO
+            cell[3 + axis, k] = free if (cell[axis, k] > _ZERO) & (cell[axis, k] < last) else _ZERO
+        length = size[axis]
+        for k in range(n):
             # Written so that a NaN position reads a valid voxel and yields NaN.
-            corner = np.floor(p) if p > _ZERO else _ZERO
-            corner = corner if corner < last_cell else last_cell
-            p = _ZERO if p < _ZERO else p
-            cell[axis, k] = (last if p > last else p) - corner
-            first[k] = first[k] * size[axis] + np.int32(corner)
+            p = _ZERO if cell[axis, k] < _ZERO else cell[axis, k]
+            p = last if p > last else p
+            corner = np.floor(p if p < last_cell else last_cell)
+            cell[axis, k] = p - corner
+            first[k] = first[k] * length + np.int32(corner)
 
 
 @compiled
@@ -226,9 +231,7 @@ def _gather(image: Array, ddf: Array, matrix: Array, bounded: bool, nearest: boo
 
 
 @kernel
-def _slopes(
-    image: Array, ddf: Array, matrix: Array, bounded: bool, nearest: bool, upstream: Array, out: Array
-) -> None:
+def _slopes(image: Array, ddf: Array, matrix: Array, bounded: bool, nearest: bool, upstream: Array, out: Array) -> None:
     for task in prange(len(out) * out.shape[2]):
         b, i = divmod(np.int64(task), out.shape[2])
         _slopes_plane(image[b], ddf[b], matrix, bounded, nearest, upstream[b], i, out[b])

@@ -4,6 +4,7 @@ from slipwarp.losses.correlation import LocalCorrelationLoss
 from slipwarp.losses.dice import DiceLoss
 from slipwarp.losses.discontinuity import DiscontinuityLoss, MagnitudeLoss
 from slipwarp.losses.mutual_information import MutualInformationLoss
+from slipwarp.losses.sliding import SlidingLoss
 from slipwarp.losses.smoothness import BendingEnergyLoss, DiffusionLoss, FoldingLoss, TotalVariationLoss
 from slipwarp.losses.weighted import WeightedSum
 
@@ -16,6 +17,7 @@ __all__ = [
     "LocalCorrelationLoss",
     "MagnitudeLoss",
     "MutualInformationLoss",
+    "SlidingLoss",
     "TotalVariationLoss",
     "WeightedSum",
 ]

@@ -17,10 +17,11 @@ def _with_neighbours(mask: Tensor | None) -> Tensor | None:
     """The voxels whose forward differences stay inside the mask."""
     if mask is None:
         return None
-    result = mask
+    result = mask.clone()
     for axis, n in enumerate(mask.shape[1:], start=1):
-        neighbours = torch.tensor([*range(1, n), max(n - 2, 0)], device=mask.device)
-        result = torch.minimum(result, mask.index_select(axis, neighbours))
+        if n > 1:
+            result.narrow(axis, 0, n - 1).clamp_(max=mask.narrow(axis, 1, n - 1))
+            result.narrow(axis, n - 1, 1).clamp_(max=mask.narrow(axis, n - 2, 1))
     return result
 
 

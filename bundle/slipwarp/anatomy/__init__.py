@@ -1,0 +1,17 @@
+"""Finds the body, the lungs and the pleura."""
+
+from slipwarp.anatomy.cavity import Cavity
+from slipwarp.anatomy.intensity import TISSUE_HU, why_not_hounsfield
+from slipwarp.anatomy.masks import body_and_lungs, bounding_box, foreground
+from slipwarp.anatomy.pleura import inside_pleura, surface_normals
+
+__all__ = [
+    "TISSUE_HU",
+    "Cavity",
+    "body_and_lungs",
+    "bounding_box",
+    "foreground",
+    "inside_pleura",
+    "surface_normals",
+    "why_not_hounsfield",
+]

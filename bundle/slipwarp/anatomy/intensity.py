@@ -1,0 +1,23 @@
+"""Tells CT in Hounsfield units from other images."""
+
+from torch import Tensor
+
+TISSUE_HU = -500.0
+"""Halfway between air and water: where the skin and the pleura are taken to lie."""
+
+
+def why_not_hounsfield(values: Tensor) -> str | None:
+    """The reason why these cannot be a CT's Hounsfield units, or None if they can."""
+    few = values[::2, ::3, ::3].float()
+    low, high = (bound.item() for bound in few.aminmax())
+
+    def share(start: float, stop: float) -> float:
+        return ((few > start) & (few < stop)).float().mean().item()
+
+    if high - low < 100:
+        return f"its values only span {low:.3g} to {high:.3g}"
+    if share(900, 1150) > max(0.02, 3 * share(-1100, -100)):
+        return "it has no air or fat, and much of it is near 1024, as if that had been added"
+    if share(-1100, -50) < 1e-3:
+        return "it has no negative values for air or fat"
+    return None

@@ -1,0 +1,8 @@
+"""Coarse alignment, the network's forward pass, and per-pair refinement."""
+
+from slipwarp.inferers.coarse import CoarseAlignment
+from slipwarp.inferers.prediction import Prediction
+from slipwarp.inferers.refinement import Refinement
+from slipwarp.inferers.registration import Estimate, RegistrationInferer
+
+__all__ = ["CoarseAlignment", "Estimate", "Prediction", "Refinement", "RegistrationInferer"]

@@ -1,0 +1,116 @@
+"""Multi-resolution refinement of one pair."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from slipwarp.anatomy import Cavity, inside_pleura, surface_normals
+from slipwarp.geometry import Grid, Image
+from slipwarp.inferers.level import Level
+from slipwarp.inferers.motion import Motion, cell_mm
+from slipwarp.inferers.scan import Scan
+from slipwarp.kernels import blur, expand, lattice_shape
+
+# Each side's field goes on beyond the pleura, where it is never read. Full stiffness there would hold it back.
+_STIFFNESS_ELSEWHERE = 0.03
+_WALL_DEPTH_MM = 10.0
+_MOMENTUM, _MEMORY, _LEAST_PULL = 0.8, 0.95, 1e-3
+
+
+class Refinement:
+    """Minimises similarity + regulariser + sliding over control points, from coarse levels to fine.
+
+    Args:
+        levels: each {"spacing_mm": ..., "steps": ...}, and optionally "stride": voxels between control
+            points, 2 by default. No level is finer than the scans.
+        regulariser: a field loss, applied to each side of the pleura.
+        sliding: a `SlidingLoss`, or None for one smooth field.
+        step_size: the first step of a level, in control cells. It falls to a fifth.
+        gradient_sigma: blurs each side's gradient, in control cells.
+    """
+
+    def __init__(
+        self,
+        levels: Sequence[Mapping[str, float]],
+        regulariser: nn.Module,
+        sliding: nn.Module | None = None,
+        step_size: float = 0.1,
+        gradient_sigma: float = 1.2,
+    ) -> None:
+        self.levels, self.regulariser, self.sliding = levels, regulariser, sliding
+        self.step_size, self.gradient_sigma = step_size, gradient_sigma
+
+    def __call__(
+        self, fixed: Scan, moving: Scan, similarity: nn.Module, motion: Motion, progress: bool = False
+    ) -> Motion:
+        lungs = None if self.sliding is None else fixed.lungs
+        cavity = None if lungs is None else Cavity.around(lungs)
+        voxels = [math.prod(fixed.image.grid.coarsened(level["spacing_mm"]).shape) for level in self.levels]
+        total = sum(count * level["steps"] for count, level in zip(voxels, self.levels, strict=True))
+        layout = "Refining {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+        with tqdm(total=total, bar_format=layout, leave=False, disable=not progress) as bar:
+            for count, settings in zip(voxels, self.levels, strict=True):
+                level, stride = Level.at(fixed, moving, settings["spacing_mm"]), int(settings.get("stride", 2))
+                lattice = level.fixed.grid.reindexed(lattice_shape(level.fixed.grid.shape, stride), 0, stride)
+                nodes = motion.nodes(lattice, 1 if lungs is None else 2).requires_grad_()
+                terms = [
+                    _mismatch(similarity, level, level.matrix(motion.affine, lattice), lungs, nodes, stride),
+                    self._roughness(lattice, lungs, cavity),
+                ]
+                self._descend(nodes, terms, int(settings["steps"]), lambda n=count: bar.update(n))  # type: ignore[misc]
+                motion = motion.with_nodes(nodes, lattice)
+        return motion
+
+    def _roughness(self, lattice: Grid, lungs: Image | None, cavity: Cavity | None) -> Callable[[Tensor], Tensor]:
+        spacing_mm, sliding = lattice.spacing_mm.tolist(), self.sliding
+        if lungs is None or cavity is None or sliding is None:
+            return lambda nodes: self.regulariser(nodes, None, spacing_mm)
+        share = lungs.rescaled(lattice)
+        stiffness = (3 * blur(torch.stack([1 - share.values, share.values]), 1.0)).clamp(_STIFFNESS_ELSEWHERE, 1)
+        masks, weights = stiffness[:, None, None], stiffness.mean((1, 2, 3)).tolist()
+        normals = surface_normals(share, max(0.6 * lattice.spacing_mm.mean(), 4.0))
+        area = normals.square().sum(0).sqrt()
+        normals, cell = normals / area.clamp(min=1e-6), cell_mm(lattice, normals)
+        attached = (cavity.depth_mm(lattice).to(area) / _WALL_DEPTH_MM - 1).clamp(0, 1)
+
+        def roughness(nodes: Tensor) -> Tensor:
+            sides = nodes.unbind()
+            smooth = sum(
+                w * self.regulariser(u[None], m, spacing_mm) for u, m, w in zip(sides, masks, weights, strict=True)
+            )
+            return smooth + sliding((sides[1] - sides[0]) * cell, normals, area, attached)
+
+        return roughness
+
+    def _descend(
+        self, nodes: Tensor, terms: Sequence[Callable[[Tensor], Tensor]], steps: int, tick: Callable[[], object]
+    ) -> None:
+        """Adam on a blurred gradient. A node's three components share one scale, so no axis is favoured."""
+        mean, energy = torch.zeros_like(nodes), torch.zeros_like(nodes[:, :1])
+        count = nodes[0, 0].numel()
+        for step in range(1, steps + 1):
+            (gradient,) = torch.autograd.grad(count * torch.stack([term(nodes) for term in terms]).sum(), nodes)
+            with torch.no_grad():
+                gradient = blur(gradient, self.gradient_sigma)
+                mean.lerp_(gradient, 1 - _MOMENTUM)
+                energy.lerp_(gradient.square_().sum(1, keepdim=True), 1 - _MEMORY)
+                scale = (energy / (3 - 3 * _MEMORY**step)).sqrt_().add_(_LEAST_PULL)
+                size = self.step_size * (1 - 0.8 * (step - 1) / steps) / (1 - _MOMENTUM**step)
+                nodes.addcdiv_(mean, scale, value=-size)
+            tick()
+
+
+def _mismatch(
+    similarity: nn.Module, level: Level, matrix: Tensor, lungs: Image | None, start: Tensor, stride: int
+) -> Callable[[Tensor], Tensor]:
+    target, spacing_mm = level.fixed.values[None, None], level.fixed.grid.spacing_mm.tolist()
+    inside = torch.zeros_like(target[0, 0]) if lungs is None else inside_pleura(level.fixed, lungs).float()
+    # Fixed for the level: if it followed the field, pushing tissue out of view would lower the loss.
+    weight = level.weight(expand(start.detach(), inside, stride), matrix)
+    share = weight.mean().item()  # Makes the loss a sum over voxels, like the regulariser, whatever the crop.
+    return lambda nodes: (
+        share * similarity(level.warp(expand(nodes, inside, stride), matrix), target, weight, spacing_mm)
+    )

@@ -1,0 +1,145 @@
+"""The whole method as a MONAI inferer."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.inferers import Inferer
+from torch import Tensor, nn
+
+from slipwarp.anatomy import why_not_hounsfield
+from slipwarp.errors import InputError
+from slipwarp.geometry import Field, Grid, Image
+from slipwarp.geometry.image import grid_of
+from slipwarp.inferers.coarse import STAGES, CoarseAlignment
+from slipwarp.inferers.motion import Motion
+from slipwarp.inferers.prediction import Prediction
+from slipwarp.inferers.refinement import Refinement
+from slipwarp.inferers.scan import Scan
+from slipwarp.kernels import plain
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A field, the affine part of it (4x4, LPS mm), the fixed scan as it was used, and each stage's time."""
+
+    field: Field
+    affine: np.ndarray
+    fixed: Scan
+    seconds: dict[str, float]
+
+
+class RegistrationInferer(Inferer):
+    """Coarse alignment, then the network if there is one, then refinement. Any stage may be None.
+
+    Args:
+        similarity: an image loss, for two CT scans.
+        multimodal_similarity: takes its place when a scan is not in HU. Without it, such scans are refused.
+        finest_mm: finer scans are averaged down to this before anything else.
+        stop_after: "translation", "rigid" or "affine", for a linear result.
+    """
+
+    def __init__(
+        self,
+        similarity: nn.Module,
+        coarse: CoarseAlignment | None = None,
+        prediction: Prediction | None = None,
+        refinement: Refinement | None = None,
+        multimodal_similarity: nn.Module | None = None,
+        finest_mm: float = 1.5,
+        stop_after: str | None = None,
+        progress: bool = False,
+    ) -> None:
+        super().__init__()
+        self.similarity, self.multimodal_similarity = similarity, multimodal_similarity
+        self.coarse, self.prediction, self.refinement = coarse, prediction, refinement
+        self.finest_mm, self.stop_after, self.progress = finest_mm, stop_after, progress
+
+    def __call__(self, inputs: Tensor, network: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+        """(B, 2, X, Y, Z) in HU, moving then fixed -> (B, 3, X, Y, Z) in voxels, as MONAI's `Warp` takes it.
+
+        A plain tensor counts as 1 mm voxels in RAS order.
+        """
+        if inputs.ndim != 5 or inputs.shape[1] != 2:
+            raise ValueError(f"Expected moving and fixed scans as (B, 2, X, Y, Z), got {tuple(inputs.shape)}.")
+        fields = []
+        for index, (moving, fixed) in enumerate(plain(inputs).detach()):
+            grid = grid_of(inputs, index)
+            pair = Image(fixed, grid, "the fixed scan"), Image(moving, grid, "the moving scan")
+            fields.append(self.estimate(*pair, network, *args, **kwargs).field.ddf_voxels())
+        ddf = torch.stack(fields)
+        return MetaTensor(ddf).copy_meta_from(inputs) if isinstance(inputs, MetaTensor) else ddf
+
+    def estimate(
+        self,
+        fixed: Image,
+        moving: Image,
+        network: nn.Module | None = None,
+        fixed_mask: Image | None = None,
+        moving_mask: Image | None = None,
+        lung_mask: Image | None = None,
+        initial: np.ndarray | Field | None = None,
+    ) -> Estimate:
+        """Register two images on any grids.
+
+        Args:
+            fixed_mask, moving_mask: only non-zero voxels guide the registration.
+            lung_mask: the fixed scan's lungs, in place of those found by thresholds.
+            initial: a 4x4 matrix takes the place of the search for a translation, a field of all coarse alignment.
+        """
+        if self.stop_after not in (None, *STAGES):
+            raise InputError(f"stop_after must be one of {', '.join(STAGES)}, not {self.stop_after!r}.")
+        similarity = self._similarity_for(fixed, moving)
+        seconds: dict[str, float] = {}
+        # Callers such as MONAI's evaluators turn gradients off and mixed precision on.
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(fixed.values.device.type, enabled=False):
+            with _timed(seconds, "prepare"):
+                if isinstance(initial, Field):
+                    moving, moving_mask = _through(initial, fixed.grid, moving, moving_mask)
+                first = Scan.prepare(fixed, self.finest_mm, fixed_mask, lung_mask)
+                second = Scan.prepare(moving, self.finest_mm, moving_mask)
+            with _timed(seconds, "coarse"):
+                affine = initial if isinstance(initial, np.ndarray) else np.eye(4)
+                if self.coarse is not None and not isinstance(initial, Field):
+                    affine = self.coarse(first, second, similarity, initial, self.stop_after)
+                motion = Motion.from_affine(affine, first.image)
+            if self.prediction is not None and network is not None and self.stop_after is None:
+                with _timed(seconds, "network"):
+                    motion = self.prediction(first, second, network, motion)
+            if self.refinement is not None and self.stop_after is None:
+                with _timed(seconds, "refine"):
+                    motion = self.refinement(first, second, similarity, motion, self.progress)
+            with _timed(seconds, "restore"):
+                field = motion.field(fixed, first.lungs)
+                field = field.compose(initial) if isinstance(initial, Field) else field
+        return Estimate(field, affine, first, seconds)
+
+    def _similarity_for(self, *images: Image) -> nn.Module:
+        for image in images:
+            if reason := why_not_hounsfield(image.values):
+                if self.multimodal_similarity is None:
+                    raise InputError(
+                        f"Cannot use {image.name} as CT in Hounsfield units: {reason}. "
+                        "Rescale it to HU, or for MR and PET use --preset refine."
+                    )
+                return self.multimodal_similarity
+        return self.similarity
+
+
+def _through(initial: Field, grid: Grid, moving: Image, mask: Image | None) -> tuple[Image, Image]:
+    """The moving scan carried through an initial field, and the mask of where it is known."""
+    field = initial.resampled(grid)
+    known = Image(torch.ones_like(moving.values, dtype=torch.uint8), moving.grid, moving.name) if mask is None else mask
+    return field.warp(moving, "other" if why_not_hounsfield(moving.values) else "ct"), field.warp(known, "labels")
+
+
+@contextmanager
+def _timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
+    began = time.perf_counter()
+    yield
+    seconds[stage] = time.perf_counter() - began

@@ -1,0 +1,80 @@
+"""A scan made ready for registration."""
+
+from dataclasses import dataclass
+
+import torch
+
+from slipwarp.anatomy import body_and_lungs, bounding_box, foreground, why_not_hounsfield
+from slipwarp.errors import InputError
+from slipwarp.geometry import AIR_HU, Grid, Image
+from slipwarp.kernels import blur
+
+_MASK_SPACING_MM = 3.0
+_MARGIN_MM = 9.0
+_DENSEST_HU = 1000.0  # Denser bone or metal would outweigh everything near it.
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Axial slices cropped to the body, and masks from 0 to 1, each on a grid with the same axes.
+
+    Attributes:
+        body: the patient, without the couch.
+        lungs: None if the scan shows none.
+        allowed: the user's mask of voxels that may guide the registration, or None for all.
+        hounsfield: False for MR and PET, whose values are scaled to the range of CT.
+    """
+
+    image: Image
+    body: Image
+    lungs: Image | None
+    allowed: Image | None
+    hounsfield: bool
+
+    @classmethod
+    def prepare(cls, image: Image, finest_mm: float, mask: Image | None = None, lungs: Image | None = None) -> "Scan":
+        image = image.axial()
+        hounsfield = why_not_hounsfield(image.values) is None
+        image = Image(_in_ct_range(image, hounsfield), image.grid, image.name)
+        allowed = None if mask is None else _binary(mask, image.grid)
+        if allowed is not None:
+            # What the mask excludes must not act through blurring or the automatic masks either.
+            deep = blur(allowed.values, 2.5 / image.grid.spacing_mm) < 0.01
+            image = Image(image.values.masked_fill(deep, 0), image.grid, image.name)
+        if (image.grid.spacing_mm < 0.9 * finest_mm).any():
+            image = image.coarsened(finest_mm, cubic=True)
+        small = image.coarsened(_MASK_SPACING_MM)
+        body, found_lungs = body_and_lungs(small) if hounsfield else (foreground(small), None)
+        if not body.any():
+            raise InputError(f"Cannot use {image.name}: it shows only air.")
+        if lungs is not None:
+            lungs = _binary(lungs, small.grid)
+        elif found_lungs is not None and found_lungs.any():
+            lungs = Image(found_lungs.float(), small.grid)
+        body_image = Image(body.float(), small.grid)
+        cropped = image.cropped(bounding_box(body_image, _MARGIN_MM, image.grid))
+        return cls(Image(cropped.values.contiguous(), cropped.grid, image.name), body_image, lungs, allowed, hounsfield)
+
+    def weight(self, grid: Grid) -> torch.Tensor:
+        """How much each voxel may say: 1 in the body and the air next to it, 0 where the user's mask says so."""
+        weight = (blur(self.body.rescaled(grid).values, 1.0) > 0.05).float()
+        return weight if self.allowed is None else weight * (self.allowed.rescaled(grid).values > 0.9)
+
+
+def _in_ct_range(image: Image, hounsfield: bool) -> torch.Tensor:
+    values = image.values.to(torch.float32, copy=True)
+    if not hounsfield:
+        low = values.min()
+        signal = values[::2, ::3, ::3][values[::2, ::3, ::3] > low]
+        if len(signal) == 0:
+            raise InputError(f"Cannot use {image.name}: all its voxels have the value {low.item():g}.")
+        high = signal.kthvalue(max(1, int(0.995 * len(signal)))).values
+        values.sub_(low).mul_((_DENSEST_HU - AIR_HU) / (high - low)).add_(AIR_HU)
+    return values.clamp_(AIR_HU, _DENSEST_HU)
+
+
+def _binary(mask: Image, grid: Grid) -> Image:
+    result = Image((mask.values != 0).float(), mask.grid, mask.name).resampled(grid, fill=0, nearest=True)
+    if not result.values.any():
+        raise InputError(f"Cannot use {mask.name}: it is empty, or does not overlap its scan.")
+    return result

@@ -1,0 +1,27 @@
+"""Couples the two sides of a sliding surface."""
+
+from torch import Tensor, nn
+
+from slipwarp.kernels import precise
+
+
+class SlidingLoss(nn.Module):
+    """The cost of the jump between two fields, per area of their interface and per volume of the whole.
+
+    Args:
+        gap: the weight of the jump along the normal, which opens a gap or an overlap.
+        slip: the weight of the whole jump where the surface may slide.
+        stuck: what is added to `slip` where it may not.
+        smoothing_mm: smaller jumps cost their square, larger ones their length.
+    """
+
+    def __init__(self, gap: float = 0.06, slip: float = 0.005, stuck: float = 0.05, smoothing_mm: float = 0.5) -> None:
+        super().__init__()
+        self.gap, self.slip, self.stuck, self.smoothing_mm = gap, slip, stuck, smoothing_mm
+
+    def forward(self, jump_mm: Tensor, normals: Tensor, area: Tensor, attached: Tensor) -> Tensor:
+        """(3, ...) jumps and unit normals; (...) area per volume in 1/mm, and attachment from 0 to 1."""
+        jump_mm, e = precise(jump_mm), self.smoothing_mm
+        across = ((jump_mm * normals).sum(0).square() + e**2).sqrt() - e
+        whole = (jump_mm.square().sum(0) + e**2).sqrt() - e
+        return (area * (self.gap * across + (self.slip + self.stuck * attached) * whole)).mean()
