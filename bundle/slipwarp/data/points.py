@@ -1,0 +1,142 @@
+"""Landmark tables: one point a row, as people, spreadsheets and public datasets write them."""
+
+import csv
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+
+from slipwarp.data.images import naming
+from slipwarp.geometry import Grid
+
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9],\d{3}")
+_AXES = {"xyz": "", "lps": "lps", "ras": "ras", "ijk": "voxel"}
+_VOXEL_WORDS = {"voxel", "voxels", "vox", "vx", "pixel", "pixels", "px", "index", "indices", "idx", "ijk"}
+_OTHER_FRAMES = {"cm", "m", "um", "µm", "inch", "inches", "lpi", "las", "lai", "rai", "rps", "rpi", "iec"}
+_FRAME_COLUMNS = {"frame", "space", "system", "unit", "units"}
+
+Row = tuple[int, list[str]]
+"""A line's number and its cells."""
+
+
+def read_points(path: str | os.PathLike[str], grid: Grid | None = None, first_index: int = 0) -> np.ndarray:
+    """(N, 3) in LPS mm. The table holds LPS mm or, with `grid`, its voxel indices counted from `first_index`."""
+    with naming(str(path)):
+        points, _, words = _read_table(Path(path))
+        if other := words & _OTHER_FRAMES:
+            raise ValueError(f"it says '{min(other)}'; give the points in LPS or RAS millimetres")
+        if grid is not None:
+            if stated := words & {"mm", "lps", "ras"}:
+                raise ValueError(f"it says '{min(stated)}', and this dataset's points are voxel indices")
+            return grid.to_world(points - first_index)
+        if stated := words & _VOXEL_WORDS:
+            raise ValueError(f"it says '{min(stated)}'; convert the voxel indices to LPS millimetres")
+        if {"lps", "ras"} <= words:
+            raise ValueError("it says both LPS and RAS; leave the one that is true")
+        return points * [-1, -1, 1] if "ras" in words else points
+
+
+def read_wall(path: str | os.PathLike[str]) -> np.ndarray | None:
+    """(N,) booleans: which rows say "wall" in a further column. None if there is no such column."""
+    with naming(str(path)):
+        notes = _read_table(Path(path))[1]
+    return np.array(["wall" in map(str.lower, cells) for cells in notes]) if any(map(any, notes)) else None
+
+
+def _read_table(path: Path) -> tuple[np.ndarray, list[list[str]], set[str]]:
+    """The coordinates as written, each row's other cells, and the words that may state a frame or unit."""
+    lines = path.read_text(encoding="utf-8-sig").replace("\N{MINUS SIGN}", "-").splitlines()
+    rows, first = _split(lines)
+    for start in reversed(range(first)):
+        if header := _header(*rows[start], lines[rows[start][0] - 1]):
+            names, columns, words = header
+            titles, body = rows[:start], rows[start + 1 :]
+            break
+    else:
+        # A damaged first point must not pass for a title.
+        start = next(i for i, (_, cells) in enumerate(rows) if i == first or _is_damaged(cells, rows[first][1]))
+        titles, body, names, words = rows[:start], rows[start:], [], set()
+        columns = _unnamed_columns(titles, body[first - start :])
+    body = [row for row in body if not (row[1][0] + " ").startswith("# ")]
+    for line, _ in titles:
+        title = re.sub(r"(?i)(voxel|pixel) (size|spacing).*", "", lines[line - 1])
+        words |= {"ras"} if re.search(r"CoordinateSystem *= *0", title) else _words(title) - {"m"}  # Slicer's old RAS.
+    stating = [i for i, name in enumerate(names) if _words(name) & _FRAME_COLUMNS]
+    words |= {word for _, cells in body for i in stating if i < len(cells) for word in _words(cells[i])}
+    notes = [[cell for i, cell in enumerate(cells) if i not in columns] for _, cells in body]
+    return _coordinates(body, columns, len(names) or len(rows[first][1])), notes, words
+
+
+def _split(lines: list[str]) -> tuple[list[Row], int]:
+    """The rows that are not blank, and the first to hold three numbers, by the separator that gives most such rows."""
+    tables = []
+    for separator in "\t;, ":
+        # In a table of spaces, "x (mm)" is one cell.
+        spaced = [re.sub(r" (?=[(\[])", "", " ".join(line.split())) for line in lines] if separator == " " else lines
+        cells = (next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in spaced)
+        rows = [(n, [cell.strip() for cell in row]) for n, row in enumerate(cells, 1) if "".join(row).strip()]
+        tables.append((rows, [i for i, (_, row) in enumerate(rows) if len(_numeric(row)) >= 3]))
+    rows, full = max(tables, key=lambda table: len(table[1]))
+    if not full:
+        raise ValueError("no line holds three numbers, and x, y and z are needed for each point")
+    return rows, full[0]
+
+
+def _numeric(cells: list[str]) -> list[int]:
+    return [i for i, cell in enumerate(cells) if _NUMBER.fullmatch(cell)]
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower()))
+
+
+def _header(line: int, cells: list[str], text: str) -> tuple[list[str], list[int], set[str]] | None:
+    """If the row names three axes: its names, the columns of the axes, and what those say of the frame."""
+    names = cells if len(cells) >= 3 else re.split(r"[,;\s]+", text.strip())
+    names = names[1:] if names[0] == "#" and text.startswith("# ") else names
+    for axes, frame in _AXES.items():
+        found = [[i for i, name in enumerate(names) if axis in _words(name)] for axis in axes]
+        if all(found) and len({columns[0] for columns in found}) == 3:
+            if max(map(len, found)) > 1:
+                raise ValueError(f"line {line} names an axis twice; give each scan's points a file of their own")
+            columns = [columns[0] for columns in found]
+            stated = {name.lower() for name in names} & {"lps", "ras"}
+            return names, columns, stated | _words(" ".join([frame, *(names[i] for i in columns)]))
+    return None
+
+
+def _is_damaged(cells: list[str], point: list[str]) -> bool:
+    shared = set(_numeric(cells)) & set(_numeric(point))
+    return not cells[0].startswith("# ") and len(shared) >= (1 if len(cells) == len(point) else 2)
+
+
+def _unnamed_columns(titles: list[Row], body: list[Row]) -> list[int]:
+    line, cells = body[0]
+    columns = _numeric(cells)
+    if titles and sum(map(bool, titles[-1][1])) >= 3 and not titles[-1][1][0].startswith("#"):
+        raise ValueError(f"line {titles[-1][0]} does not name the columns x, y and z")
+    counts_up = any(all(row[0] == str(n) for n, (_, row) in enumerate(body, start)) for start in (0, 1))
+    if len(columns) == 4 and len(body) >= 3 and counts_up:
+        return columns[1:]
+    if len(columns) > 3:
+        raise ValueError(f"line {line} holds {len(columns)} numbers; add a header that names x, y and z")
+    return columns
+
+
+def _coordinates(body: list[Row], columns: list[int], width: int) -> np.ndarray:
+    found = []
+    for line, cells in body:
+        if _numeric(cells[width:]):
+            raise ValueError(f"line {line} has {len(cells)} cells, not {width}; with decimal commas, separate by ';'")
+        for axis, column in zip("xyz", columns, strict=True):
+            cell = cells[column] if column < len(cells) else ""
+            if not _NUMBER.fullmatch(cell) or not np.isfinite(float(cell.replace(",", "."))):
+                raise ValueError(f"line {line} has {repr(cell) if cell else 'nothing'} for {axis}, not a number")
+            found.append((line, cell))
+    commas = [(line, cell) for line, cell in found if "," in cell]
+    if commas and (any("." in cell for _, cell in found) or all(_MAYBE_THOUSANDS.fullmatch(c) for _, c in commas)):
+        line, cell = commas[0]
+        raise ValueError(f"line {line} has '{cell}', whose comma may mark decimals or thousands; use decimal points")
+    return np.array([float(cell.replace(",", ".")) for _, cell in found]).reshape(-1, 3)
