@@ -8,6 +8,7 @@ from slipwarp.data.layouts.files import is_volume, stem, visible
 from slipwarp.data.layouts.records import Patient, ScanFiles, pairs_against
 
 _NOT_A_SCAN = re.compile(r"(.*[-_. ])?(label|mask|seg|segmentation|dose)s?", re.IGNORECASE)
+_NOT_A_PATIENT = {"images", "scans", "train", "training", "val", "validation"}
 
 
 def patients(source: Path) -> list[Patient]:
@@ -17,6 +18,8 @@ def patients(source: Path) -> list[Patient]:
     found = [Patient(scan.name, (scan,)) for scan in _scans(source)]
     for folder in visible(source):
         if folder.is_dir() and not _NOT_A_SCAN.fullmatch(folder.name) and (scans := _scans(folder)):
+            if folder.name.lower() in _NOT_A_PATIENT:  # Its scans would pass for one patient's phases.
+                raise ValueError(f"its folder '{folder.name}' does not look like one patient; give that folder itself")
             found.append(Patient(folder.name, scans, pairs_against(folder.name, scans[0], scans)))
     return found
 
