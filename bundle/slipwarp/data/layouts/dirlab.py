@@ -77,5 +77,5 @@ def _patient(name: str, scans: list[ScanFiles], files: list[Path]) -> Patient:
         best if (best := pair_by(pair, extreme)).has_landmarks else pair_by(pair, sampled)
         for pair in pairs_against(name, scans[0], scans)
     ]
-    scans = [best if (best := with_points(scan, extreme)).points_path else with_points(scan, sampled) for scan in scans]
+    scans = [own if (own := with_points(scan, extreme)).points_path else with_points(scan, sampled) for scan in scans]
     return Patient(name, tuple(scans), annotated(pairs))
