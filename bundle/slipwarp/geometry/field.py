@@ -15,6 +15,7 @@ from slipwarp.geometry.resampling import memory_order, permute_space, resample, 
 from slipwarp.kernels import jacobian_determinant, precise
 
 Kind = Literal["ct", "labels", "other"]
+_SLAB = 16
 
 
 def transform_vectors(matrix: np.ndarray, vectors: Tensor) -> Tensor:
@@ -104,7 +105,21 @@ class Field:
         return Field(resample(self.vectors_mm, self.grid, grid), grid)
 
     def jacobian_determinant(self) -> Tensor:
-        """Moving volume over fixed volume, by forward differences: (X, Y, Z). Not positive where it folds."""
+        """Moving volume over fixed volume: (X, Y, Z). Not positive where it folds.
+
+        Differences run forward to left, posterior and superior, whichever way the axes are stored.
+        """
         order = memory_order(self.vectors_mm)
-        edges = torch.from_numpy(self.grid.permuted(order).voxel_edges_mm)
-        return restore_order(jacobian_determinant(permute_space(self.vectors_mm, order)[None], edges)[0], order)
+        vectors, grid = permute_space(self.vectors_mm, order)[None], self.grid.permuted(order)
+        axial, backward = grid.axial_order()
+        flips = [axial[axis] - 3 for axis in backward]
+        edges = torch.tensor(grid.voxel_edges_mm)
+        edges[:, flips] *= -1
+        if not flips:
+            return restore_order(jacobian_determinant(vectors, edges)[0], order)
+        result = precise(vectors[:, :0]).new_empty(grid.shape)
+        for start in range(0, len(result), _SLAB):  # Flipping copies, and a whole field may take gigabytes.
+            halo = min(start, 1)
+            slab = jacobian_determinant(vectors[:, :, start - halo : start + _SLAB + 1].flip(flips), edges)
+            result[start : start + _SLAB] = slab[0].flip(flips)[halo : halo + _SLAB]
+        return restore_order(result, order)

@@ -46,8 +46,8 @@ class Image:
 
     def cropped(self, box: tuple[slice, ...]) -> "Image":
         values = self.values[box]
-        starts = [part.indices(n)[0] for part, n in zip(box, self.grid.shape, strict=True)]
-        return Image(values, self.grid.reindexed(values.shape, starts), self.name)
+        starts, _, steps = zip(*(part.indices(n) for part, n in zip(box, self.grid.shape, strict=True)), strict=True)
+        return Image(values, self.grid.reindexed(values.shape, starts, steps), self.name)
 
     def resampled(self, grid: Grid, fill: float | None = None, nearest: bool = False) -> "Image":
         """Interpolated on any grid. Beyond this image, voxels get `fill`, or the border's value for None."""
