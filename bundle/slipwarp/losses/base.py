@@ -28,6 +28,8 @@ def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
 
 
 class _Loss(nn.Module):
+    uses_spacing = True
+
     def __init__(self, spacing_mm: Spacing = None, reduction: LossReduction | str = "mean") -> None:
         super().__init__()
         self.spacing_mm, self.reduction = spacing_mm, LossReduction(reduction)
@@ -35,6 +37,8 @@ class _Loss(nn.Module):
     def _spacing(self, tensor: Tensor, spacing_mm: Spacing) -> tuple[float, ...]:
         """The call's spacing, else the constructor's, else the MetaTensor's, else 1 mm."""
         dimensions = tensor.ndim - 2
+        if not self.uses_spacing:
+            return 1.0, 1.0, 1.0
         given = self.spacing_mm if spacing_mm is None else spacing_mm
         if given is None and isinstance(tensor, MetaTensor):
             edges = tensor.affine[..., :-1, :dimensions].norm(dim=-2).reshape(-1, dimensions)
@@ -42,7 +46,7 @@ class _Loss(nn.Module):
                 raise ValueError("The samples of this batch differ in spacing. Resample them, or pass spacing_mm.")
             given = edges[0].tolist()
         spacing = (1.0,) * dimensions if given is None else tuple(float(step) for step in given)
-        if len(spacing) != dimensions or min(spacing) <= 0:
+        if len(spacing) != dimensions or not all(step > 0 for step in spacing):
             raise ValueError(f"Expected {dimensions} positive spacings, got {spacing}.")
         return spacing if dimensions == 3 else ((spacing[0] * spacing[1]) ** 0.5, *spacing)
 
@@ -61,8 +65,9 @@ class ImageLoss(_Loss):
             raise ValueError(f"pred has shape {tuple(pred.shape)} but target has {tuple(target.shape)}.")
         a, b = as_volume(pred), as_volume(target)
         weights = (a.new_ones(()) if mask is None else as_volume(mask).to(a)).expand_as(a)
+        spacing = self._spacing(target if isinstance(target, MetaTensor) else pred, spacing_mm)
         with torch.autocast(a.device.type, enabled=False):
-            return self._reduce(self.per_sample(a, b.to(a), weights, self._spacing(target, spacing_mm)))
+            return self._reduce(self.per_sample(a, b.to(a), weights, spacing))
 
     def per_sample(self, pred: Tensor, target: Tensor, mask: Tensor, spacing_mm: tuple[float, ...]) -> Tensor:
         raise NotImplementedError

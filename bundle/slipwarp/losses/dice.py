@@ -11,6 +11,8 @@ class DiceLoss(ImageLoss):
     Unlike MONAI's, it skips an organ that `target` lacks within the mask: unlabelled is not absent.
     """
 
+    uses_spacing = False
+
     def per_sample(self, pred: Tensor, target: Tensor, mask: Tensor, spacing_mm: tuple[float, ...]) -> Tensor:
         a, b = pred.clamp(0, 1) * mask, target.clamp(0, 1)
         shared, size_a, size_b = (tensor.flatten(2).sum(2) for tensor in (a * b, a, b * mask))

@@ -70,6 +70,8 @@ class MagnitudeLoss(FieldLoss):
         self, unit_mm: float = 1.0, spacing_mm: Spacing = None, reduction: LossReduction | str = "mean"
     ) -> None:
         super().__init__(spacing_mm, reduction)
+        if unit_mm <= 0:
+            raise ValueError("unit_mm must be positive.")
         self.unit_mm = unit_mm
 
     def per_sample(self, ddf: Tensor, mask: Tensor | None, spacing_mm: tuple[float, ...]) -> Tensor:

@@ -15,10 +15,14 @@ class MutualInformationLoss(ImageLoss):
         value_range: the intensities that the bins span. By default, each image's own range within the mask.
     """
 
+    uses_spacing = False
+
     def __init__(
         self, bins: int = 32, value_range: tuple[float, float] | None = None, reduction: LossReduction | str = "mean"
     ) -> None:
         super().__init__(None, reduction)
+        if bins < 4 or (value_range is not None and value_range[0] >= value_range[1]):
+            raise ValueError("bins must be at least 4, and value_range must run from low to high.")
         self.bins, self.value_range = bins, value_range
 
     def per_sample(self, pred: Tensor, target: Tensor, mask: Tensor, spacing_mm: tuple[float, ...]) -> Tensor:
@@ -27,7 +31,7 @@ class MutualInformationLoss(ImageLoss):
         joint = counts / counts.sum((1, 2), keepdim=True).clamp(min=1e-6)
         independent = joint.sum(1, keepdim=True) * joint.sum(2, keepdim=True)
         information = (joint * torch.log((joint + 1e-10) / (independent + 1e-10))).sum((1, 2))
-        return -information.view(len(pred), -1).mean(1)
+        return -information.clamp(min=0).view(len(pred), -1).mean(1)
 
     def _unit(self, values: Tensor, weight: Tensor) -> Tensor:
         if self.value_range is not None:

@@ -17,6 +17,8 @@ class SlidingLoss(nn.Module):
 
     def __init__(self, gap: float = 0.06, slip: float = 0.005, stuck: float = 0.05, smoothing_mm: float = 0.5) -> None:
         super().__init__()
+        if smoothing_mm <= 0:
+            raise ValueError("smoothing_mm must be positive, or a jump of zero has no gradient.")
         self.gap, self.slip, self.stuck, self.smoothing_mm = gap, slip, stuck, smoothing_mm
 
     def forward(self, jump_mm: Tensor, normals: Tensor, area: Tensor, attached: Tensor) -> Tensor:

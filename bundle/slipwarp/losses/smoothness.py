@@ -65,6 +65,8 @@ class BendingEnergyLoss(FieldLoss):
 class FoldingLoss(FieldLoss):
     """Mean of max(0, margin - Jacobian determinant)^2. The determinant is the same at any spacing."""
 
+    uses_spacing = False
+
     def __init__(self, margin: float = 0.0, reduction: LossReduction | str = "mean") -> None:
         super().__init__(None, reduction)
         self.margin = margin

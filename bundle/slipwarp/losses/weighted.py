@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -20,4 +21,4 @@ class WeightedSum(nn.Module):
 
     def forward(self, first: Tensor, *arguments: Any, **options: Any) -> Tensor:
         values = (self.weights[name] * loss(first, *arguments, **options) for name, loss in self.losses.items())
-        return sum(values, first.new_zeros(()))
+        return sum(values, torch.zeros((), device=first.device))
