@@ -1,5 +1,6 @@
 """Images and fields from whatever users pass, checked in one place."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from slipwarp.data import itk_formats, nifti
 from slipwarp.errors import InputError
 from slipwarp.geometry import Field, Grid, Image
 from slipwarp.geometry.image import grid_of
+from slipwarp.kernels import plain
 
 ImageSource = Any
 """A path, an `Image`, a nibabel or ITK image, or a MetaTensor."""
@@ -33,9 +35,7 @@ def read_image(source: ImageSource, role: str = "image") -> Image:
     """A 3D image with finite values. `role` names it in errors when it has no path."""
     name = str(source) if is_path(source) else f"the {role}"
     with naming(name):
-        array, affine = _load(source)
-        if array.ndim < 3 or min(array.shape[:3]) < 2 or array.size != np.prod(array.shape[:3]):
-            raise ValueError(f"its shape is {array.shape}, and one 3D volume is needed")
+        array, affine = _load(source, _check_volume)
         values = _finite_tensor(array.reshape(array.shape[:3], order="A"))
         return Image(values, _upright_grid(array.shape[:3], affine), name)
 
@@ -43,16 +43,14 @@ def read_image(source: ImageSource, role: str = "image") -> Image:
 def read_field(path: str | os.PathLike[str]) -> Field:
     """An ITK displacement field, as NIfTI, MetaImage or NRRD."""
     with naming(str(path)):
-        array, affine = _load(path)
+        array, affine = _load(path, _check_field)
         signs = np.ones(3, np.float32)
         if _has_suffix(Path(path), nifti.SUFFIXES):
-            header = nifti.load(Path(path)).header
+            header = nifti.load(_existing(path)).header
             if array.ndim != 5 or header["intent_name"] == b"NREG_TRANS":
                 raise ValueError("it is not in ITK's form, (X, Y, Z, 1, 3) vectors in LPS millimetres")
             signs[:2] = -1 if header["intent_code"] in _FIELD_INTENTS_IN_RAS else 1
-        if array.shape[3:] not in ((3,), (1, 3)):
-            raise ValueError(f"its shape is {array.shape}, and a field has three components for each voxel")
-        vectors = _finite_tensor(array.reshape(*array.shape[:3], 3, order="A").astype(np.float32) * signs)
+        vectors = _finite_tensor(array.reshape(*array.shape[:3], 3, order="A")).float() * torch.from_numpy(signs)
         return Field(vectors.movedim(-1, 0), _upright_grid(array.shape[:3], affine))
 
 
@@ -73,14 +71,14 @@ def read_transform(source: Any) -> np.ndarray | Field:
 
 def write_image(image: Image, path: str | os.PathLike[str]) -> None:
     """As NIfTI, in the values' own type."""
-    values = image.values.detach().cpu()
-    nifti.write((values.byte() if values.dtype == torch.bool else values).numpy(), image.grid, Path(path))
+    values = _as_array(image.values)
+    nifti.write(values.view(np.uint8) if values.dtype == bool else values, image.grid, _nifti_path(path))
 
 
 def write_field(field: Field, path: str | os.PathLike[str]) -> None:
     """As ITK writes it to NIfTI: (X, Y, Z, 1, 3) float32 in LPS mm, with the vector intent."""
     vectors = field.vectors_mm.detach().cpu().float().movedim(0, -1).unsqueeze(3)
-    nifti.write(vectors.numpy(), field.grid, Path(path), "vector")
+    nifti.write(vectors.numpy(), field.grid, _nifti_path(path), "vector")
 
 
 @contextmanager
@@ -91,12 +89,8 @@ def naming(name: str) -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except Exception as error:
-        lines = [
-            line.strip()
-            for line in str(error).splitlines()
-            if line.strip() and ".hxx" not in line and ".cxx" not in line
-        ]
-        raise InputError(f"Cannot use {name}: {' '.join(lines).rstrip('.') or type(error).__name__}.") from error
+        cause = " ".join(str(error).split()).rstrip(".?") or type(error).__name__
+        raise InputError(f"Cannot use {name}: {cause}.") from error
 
 
 def _has_suffix(path: Path, suffixes: tuple[str, ...]) -> bool:
@@ -110,43 +104,74 @@ def _existing(source: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _open(path: Path) -> Any:
-    if path.is_dir():
-        return itk_formats.load_dicom(path)
-    if _has_suffix(path, nifti.SUFFIXES):
-        return nifti.load(path)
-    if _has_suffix(path, itk_formats.IMAGE_SUFFIXES):
-        return itk_formats.load(path)
-    raise ValueError("it is not NIfTI, MetaImage or NRRD; for DICOM, give the folder")
+def _nifti_path(path: str | os.PathLike[str]) -> Path:
+    if _has_suffix(Path(path), itk_formats.IMAGE_SUFFIXES):
+        raise InputError(f"Cannot write {path}: only NIfTI is written; end the name in .nii or .nii.gz.")
+    return Path(path).expanduser()
 
 
-def _load(source: ImageSource) -> tuple[np.ndarray, np.ndarray]:
-    """The voxels, and the affine to LPS mm."""
+def _as_array(values: torch.Tensor) -> np.ndarray:
+    """Half precision is widened: NumPy lacks one kind of it, and NIfTI both."""
+    values = plain(values).detach().cpu()
+    return (values.float() if values.dtype in (torch.float16, torch.bfloat16) else values).numpy()
+
+
+def _check_size(shape: tuple[int, ...]) -> None:
+    if math.prod(map(int, shape[:3])) > MOST_VOXELS:
+        raise ValueError(f"its shape is {shape}, beyond the limit of {MOST_VOXELS:,} voxels")
+
+
+def _check_volume(shape: tuple[int, ...]) -> None:
+    if len(shape) < 3 or min(shape[:3]) < 2 or math.prod(shape[3:]) != 1:
+        raise ValueError(f"its shape is {shape}, and one 3D volume is needed")
+    _check_size(shape)
+
+
+def _check_field(shape: tuple[int, ...]) -> None:
+    if shape[3:] not in ((3,), (1, 3)):
+        raise ValueError(f"its shape is {shape}, and a field has three components for each voxel")
+    _check_size(shape)
+
+
+def _load(source: ImageSource, check: itk_formats.ShapeCheck) -> tuple[np.ndarray, np.ndarray]:
+    """The voxels, and the affine to LPS mm. A file's shape is checked before its voxels load."""
     if is_path(source):
-        source = _open(_existing(source))
+        path = _existing(source)
+        if path.is_dir():
+            return itk_formats.load_dicom(path, check)
+        if _has_suffix(path, itk_formats.IMAGE_SUFFIXES):
+            return itk_formats.load(path, check)
+        if not _has_suffix(path, nifti.SUFFIXES):
+            raise ValueError("it is not NIfTI, MetaImage or NRRD; for DICOM, give the folder")
+        source = nifti.load(path)
     if isinstance(source, Image):
-        return source.values.detach().cpu().numpy(), source.grid.affine
+        check(source.grid.shape)
+        return _as_array(source.values), source.grid.affine
     if isinstance(source, MetaTensor):
-        values = source.as_tensor().detach().cpu()
+        values = source.as_tensor()
         while values.ndim > 3 and len(values) == 1:
             values = values[0]
-        values = values.float() if values.dtype == torch.bfloat16 else values
-        return values.numpy(), grid_of(source).affine if values.ndim == 3 else np.eye(4)
+        if values.ndim > 3:
+            raise ValueError(f"its shape is {tuple(source.shape)}, and one 3D volume is needed")
+        check(tuple(values.shape))
+        return _as_array(values), grid_of(source).affine
     if isinstance(source, nib.spatialimages.SpatialImage):
-        if np.prod(source.shape[:3], dtype=float) > MOST_VOXELS:
-            raise ValueError(f"its shape is {source.shape}, beyond the limit of {MOST_VOXELS:,} voxels")
+        check(source.shape)
         return nifti.voxels(source), nifti.affine_lps_mm(source)  # type: ignore[arg-type]
     if hasattr(source, "GetLargestPossibleRegion"):
-        return itk_formats.voxels(source), itk_formats.affine_lps_mm(source)
+        array, affine = itk_formats.voxels(source), itk_formats.affine_lps_mm(source)
+        check(array.shape)
+        return array, affine
     raise ValueError(f"it is a {type(source).__name__}; give a path, a nibabel or ITK image, or a MetaTensor")
 
 
 def _finite_tensor(array: np.ndarray) -> torch.Tensor:
     if array.dtype.kind not in "biuf":
         raise ValueError(f"its voxels are of type {array.dtype}, not single real numbers")
-    # PyTorch takes no foreign byte order, negative stride or read-only memory, and does little with wide unsigned types.
+    # PyTorch takes no foreign byte order, negative stride or read-only memory, and few wide unsigned types.
     kind = {"u2": "i4", "u4": "i8", "u8": "i8", "f2": "f4", "f8": "f4"}.get(array.dtype.str[1:], array.dtype.str[1:])
-    array = array.astype(kind, copy=min(array.strides) < 0 or not array.flags.writeable)
+    with np.errstate(over="ignore"):
+        array = array.astype(kind, copy=min(array.strides) < 0 or not array.flags.writeable)
     if array.dtype.kind == "f" and not np.isfinite([array.min(), array.max()]).all():
         count = np.count_nonzero(~np.isfinite(array))
         raise ValueError(f"{count:,} of its values are NaN or infinite; replace them, for CT with -1024")
