@@ -13,7 +13,7 @@ _SEARCH_MM = 3.0
 def inside_pleura(ct: Image, lungs: Image) -> Tensor:
     """The lung mask on the CT's grid, which may be finer or coarser, with its edge moved onto the CT's own."""
     soft = Image(blur(lungs.values, _SEARCH_MM / lungs.grid.spacing_mm), lungs.grid).rescaled(ct.grid).values
-    return (soft > 0.8) | ((soft > 0.1) & (ct.values < TISSUE_HU))
+    return (soft > 0.62) | ((soft > 0.1) & (ct.values < TISSUE_HU))
 
 
 def surface_normals(mask: Image, sigma_mm: float) -> Tensor:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from slipwarp.geometry import Grid, Image
 from slipwarp.geometry.resampling import resample
@@ -16,7 +16,7 @@ class Prediction:
 
     Args:
         spacing_mm: the voxel size that the network was trained at.
-        multiple: its input's sizes must be divisible by this.
+        multiple: the network's input sizes must be divisible by this.
     """
 
     def __init__(self, spacing_mm: float = 2.5, multiple: int = 1) -> None:
@@ -25,20 +25,10 @@ class Prediction:
     @torch.no_grad()
     def __call__(self, fixed: Scan, moving: Scan, network: nn.Module, motion: Motion) -> Motion:
         grid = self.grid_for(fixed.image.grid)
-        source = (
-            moving.image.coarsened(self.spacing_mm, cubic=True)
-            if moving.image.grid.spacing_mm.min() < 0.6 * self.spacing_mm
-            else moving.image
-        )
-        landing = grid.moved(motion.affine)
-        pair = network_input(
-            resample(source.values[None], source.grid, landing)[0], fixed.image.rescaled(grid, cubic=True).values
-        )
+        image, masks = (tensor[None] for tensor in self.inputs(fixed, moving, motion.affine, grid))
         if not isinstance(network, PyramidNetwork):
-            return motion.with_nodes(network(pair[None]), grid)
-        lungs = torch.zeros_like(pair[0]) if fixed.lungs is None else fixed.lungs.rescaled(grid).values
-        known = _known(fixed, grid) * _known(moving, landing)
-        nodes = network.sides(pair[None], torch.stack([lungs, known])[None])[-1][0]
+            return motion.with_nodes(network(image), grid)
+        nodes = network.sides(image, masks)[-1][0]
         return motion.with_nodes(nodes, grid.reindexed(nodes.shape[2:], 0, 2))
 
     def grid_for(self, scan: Grid) -> Grid:
@@ -46,7 +36,18 @@ class Prediction:
         step = self.spacing_mm / scan.spacing_mm
         return scan.reindexed(shape, (np.array(scan.shape) - 1 - (shape - 1) * step) / 2, step)
 
+    def inputs(self, fixed: Scan, moving: Scan, affine: np.ndarray, grid: Grid) -> tuple[Tensor, Tensor]:
+        """On a grid with the fixed scan's axes: the network's input, and masks of the lungs and of what is known."""
+        first, second = (
+            scan.image.rescaled(self.grid_for(scan.image.grid), cubic=True).resampled(place).values
+            for scan, place in ((fixed, grid), (moving, grid.moved(affine)))
+        )
+        lungs = torch.zeros_like(first) if fixed.lungs is None else fixed.lungs.rescaled(grid).values
+        known = known_voxels(fixed, grid) * known_voxels(moving, grid.moved(affine))
+        return network_input(second, first), torch.stack([lungs, known])
 
-def _known(scan: Scan, grid: Grid) -> torch.Tensor:
+
+def known_voxels(scan: Scan, grid: Grid, vectors_mm: Tensor | None = None) -> Tensor:
+    """1 where `grid`, moved by any vectors, lies in the scan and its mask, else 0."""
     allowed = scan.allowed or Image(scan.image.values.new_ones(1, 1, 1), scan.image.grid.resized((1, 1, 1)))
-    return allowed.resampled(grid, fill=0).values
+    return resample(allowed.values[None], allowed.grid, grid, vectors_mm, fill=0)[0]

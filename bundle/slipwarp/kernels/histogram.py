@@ -1,6 +1,5 @@
 """A differentiable joint histogram, with quadratic B-spline windows."""
 
-
 import numpy as np
 import torch
 from numba import prange, uint64

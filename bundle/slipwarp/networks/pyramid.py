@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from slipwarp.kernels import blur, expand, precise, sample, separable, window_matrix
+from slipwarp.kernels import blur, expand, lattice_shape, precise, sample, separable, window_matrix
 from slipwarp.networks.matching import Evidence, least_squares_step, normalised
 
 _POOL = (1.0, 2.0, 1.0)
@@ -100,7 +100,7 @@ class PyramidNetwork(nn.Module):
         for _ in self.updates:
             pyramid.append(halved(pyramid[-1]))
         sides = pyramid[0].new_zeros(len(image), 2, 3, *pyramid[-1].shape[2:])
-        results = []
+        results: list[Tensor] = []
         for update, repeats in zip(self.updates, self.repeats, strict=True):
             pooled = pyramid.pop()
             level = pyramid[-1]
@@ -115,6 +115,15 @@ class PyramidNetwork(nn.Module):
                 sides = update(sides, Evidence.between(warped, fixed, level[:, 3:], halved), context)
                 results.append(sides)
         return results
+
+    def stages(self, image: Tensor, masks: Tensor) -> list[Tensor]:
+        """Every update's dense field, in voxels of its own level, for training."""
+        lungs, fields = masks[:, :1], []
+        for sides in reversed(self.sides(image, masks)):
+            while lattice_shape(lungs.shape[2:], 2) != sides.shape[3:]:
+                lungs = halved(lungs)
+            fields.append(self.joined(sides, lungs))
+        return fields[::-1]
 
     @staticmethod
     def joined(sides: Tensor, lungs: Tensor) -> Tensor:

@@ -1,0 +1,3 @@
+from slipwarp.cli import main
+
+main()

@@ -1,0 +1,37 @@
+"""Organ maps of a scan, from the organ head or from the user's labels."""
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor
+
+from slipwarp.geometry import Grid, Image
+from slipwarp.inferers.scan import Scan
+from slipwarp.networks import OrganHead
+
+SPACING_MM = 3.0
+"""The voxel size that the organ head works at."""
+
+
+def body_frame(body: Image) -> np.ndarray:
+    """The 4x4 transform from LPS mm to (superior, posterior, left) in body radii about the body's axis."""
+    outline = body.values.sum(0).cpu().numpy()
+    centre = np.array(ndimage.center_of_mass(outline))
+    spreads = [
+        np.average((np.arange(n) - c) ** 2, weights=outline.sum(1 - a)) ** 0.5
+        for a, (n, c) in enumerate(zip(outline.shape, centre, strict=True))
+    ]
+    return np.linalg.inv(body.grid.reindexed((1, 1, 1), (0, *centre), (1, *(2 * np.maximum(spreads, 1)))).affine)
+
+
+def organ_input(ct: Image, frame: np.ndarray) -> Tensor:
+    """The organ head's three channels."""
+    places = ct.grid.moved(frame).coordinates_mm()[1:].to(ct.values)
+    return torch.cat([(ct.values[None] / 1000).clamp(-1, 1), places])
+
+
+@torch.no_grad()
+def organ_probabilities(scan: Scan, head: OrganHead) -> tuple[Tensor, Grid]:
+    """(organs, X, Y, Z) from 0 to 1, and their grid."""
+    ct = scan.image.rescaled(scan.image.grid.respaced(SPACING_MM))
+    return head(organ_input(ct, body_frame(scan.body))[None])[0].softmax(0)[1:], ct.grid

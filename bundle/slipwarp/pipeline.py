@@ -1,0 +1,105 @@
+"""Read, register, write: what every inference config builds, and every interface runs."""
+
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from slipwarp.data import ImageSource, read_image, read_transform
+from slipwarp.data.images import is_path
+from slipwarp.data.outputs import check_writable
+from slipwarp.errors import InputError
+from slipwarp.geometry import Field, Image
+from slipwarp.inferers import RegistrationInferer
+from slipwarp.result import FILES, Result
+from slipwarp.synthesis import Phantom
+from slipwarp.weights import with_weights
+
+
+class Pipeline:
+    """An inferer with its network.
+
+    Args:
+        weights: the network's state dict. The network is used only if the inferer has a prediction stage.
+        model, preset: names for `result.json`.
+    """
+
+    def __init__(
+        self,
+        inferer: RegistrationInferer,
+        network: nn.Module | None = None,
+        weights: str | None = None,
+        device: str = "cpu",
+        model: str = "",
+        preset: str = "",
+    ) -> None:
+        self.inferer, self.device, self.network = inferer, _usable(device), None
+        self.settings = {"model": model, "preset": preset, "device": str(self.device), "inferer": _described(inferer)}
+        if inferer.prediction is not None:
+            if network is None or weights is None:
+                raise InputError("This preset needs a network and its weights. --preset refine needs neither.")
+            self.network = with_weights(network, weights).to(self.device)
+            self.settings |= {"network": type(network).__name__, "weights": Path(weights).name}
+
+    def __call__(self, fixed: ImageSource, moving: ImageSource, initial: Any = None, **masks: ImageSource) -> Result:
+        """`initial` and the masks are those of `RegistrationInferer.estimate`, or files that hold them."""
+        began = time.perf_counter()
+        sources = {"fixed": fixed, "moving": moving} | {name: mask for name, mask in masks.items() if mask is not None}
+        images = {name: self._read(source, name) for name, source in sources.items()}
+        start = None if initial is None else read_transform(initial)
+        if isinstance(start, Field):
+            start = Field(start.vectors_mm.to(self.device), start.grid)
+        read = time.perf_counter() - began
+        estimate = self.inferer.estimate(network=self.network, initial=start, **images)
+        seconds = {"read": read, **estimate.seconds, "total": time.perf_counter() - began}
+        settings = self.settings | {"given": [*list(images)[2:], *["initial"] * (start is not None)]}
+        return Result(images["fixed"], images["moving"], estimate, settings, seconds, paths(initial, *sources.values()))
+
+    def run(self, fixed: Any, moving: Any, output_dir: str, **options: Any) -> None:
+        """The `inference` workflow. With no scans at all, it shows itself on the phantom."""
+        check_writable(Path(str(output_dir)).expanduser(), FILES, paths(fixed, moving, *options.values()))
+        if fixed is None and moving is None:
+            print("No --fixed and --moving were given, so a generated phantom is registered.", file=sys.stderr)
+            phantom = Phantom().pair()
+            fixed, moving = phantom.fixed, phantom.moving
+        elif fixed is None or moving is None:
+            raise InputError("Give both --fixed and --moving.")
+        save_and_report(self(fixed, moving, **options), str(output_dir))
+
+    def _read(self, source: ImageSource, name: str) -> Image:
+        image = read_image(source, name.replace("_", " ") if "_" in name else f"{name} scan")
+        return Image(image.values.to(self.device), image.grid, image.name)
+
+
+def save_and_report(result: Result, out_dir: str | os.PathLike[str]) -> None:
+    result.save(out_dir)
+    print(f"{result}\nWrote {', '.join(FILES)} to {out_dir}")
+
+
+def paths(*sources: Any) -> tuple[Path, ...]:
+    return tuple(Path(source).expanduser().absolute() for source in sources if is_path(source))
+
+
+def _usable(device: str) -> torch.device:
+    try:
+        return torch.zeros(1, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise InputError(f"Cannot use the device {device!r}: {str(error).splitlines()[0]}") from error
+
+
+def _described(part: Any) -> Any:
+    """A component's class and options as JSON. Read from the objects, it is the same for every interface."""
+    if isinstance(part, str | int | float | None):
+        return part
+    if isinstance(part, list | tuple | np.ndarray):
+        return [_described(item) for item in (part.tolist() if isinstance(part, np.ndarray) else part)]
+    if isinstance(part, dict | nn.ModuleDict):
+        return {str(key): _described(value) for key, value in part.items()}
+    options = getattr(part, "__dict__", {}) | dict(part.named_children() if isinstance(part, nn.Module) else ())
+    public = {key: value for key, value in options.items() if key[0] != "_" and key not in ("training", "progress")}
+    return {"type": type(part).__name__, **_described(public)}

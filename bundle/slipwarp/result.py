@@ -1,0 +1,85 @@
+"""What a registration gives, and how it is stored."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import slipwarp
+from slipwarp.anatomy import why_not_hounsfield
+from slipwarp.data import write_field, write_image
+from slipwarp.data.outputs import check_writable, staged
+from slipwarp.geometry import Field, Image
+from slipwarp.inferers import Estimate
+from slipwarp.metrics import jacobian_figures, local_correlation_gain
+
+FORMAT_VERSION = 1
+FILES = ("field.nii.gz", "warped.nii.gz", "result.json")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """`field` takes fixed points to moving points. `warped` and `quality` are computed on first use."""
+
+    fixed: Image
+    moving: Image
+    estimate: Estimate
+    settings: dict[str, Any]
+    seconds: dict[str, float]
+    input_paths: tuple[Path, ...] = ()
+
+    @property
+    def field(self) -> Field:
+        return self.estimate.field
+
+    @cached_property
+    def warped(self) -> Image:
+        """The moving scan on the fixed grid. Where it has no voxels, CT gets air and other images 0."""
+        return self.field.warp(self.moving, "other" if why_not_hounsfield(self.moving.values) else "ct")
+
+    @cached_property
+    def quality(self) -> dict[str, float]:
+        scan = self.estimate.fixed
+        before, after = local_correlation_gain(self.field, scan.image, self.moving, scan.body)
+        figures = jacobian_figures(self.field, self.fixed, scan.body, scan.lungs)
+        return {"correlation_before": before, "correlation_after": after, **figures}
+
+    def save(self, out_dir: str | os.PathLike[str]) -> None:
+        """Write `field.nii.gz`, `warped.nii.gz` and `result.json`: all of them whole, or none."""
+        folder = Path(out_dir).expanduser()
+        check_writable(folder, FILES, self.input_paths)
+        with staged(folder, FILES) as scratch, ThreadPoolExecutor(1) as background:
+            writing = background.submit(write_field, self.field, scratch / FILES[0])
+            write_image(self._warped_as_stored(), scratch / FILES[1])
+            (scratch / FILES[2]).write_text(json.dumps(self._record(), indent=2) + "\n", encoding="utf-8")
+            writing.result()
+
+    def _warped_as_stored(self) -> Image:
+        """CT that came as int16 goes out as int16: rounding costs under 1 HU, and halves the file."""
+        if self.moving.values.dtype != torch.int16:
+            return self.warped
+        return Image(self.warped.values.round().to(torch.int16), self.warped.grid)
+
+    def _record(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "slipwarp_version": slipwarp.__version__,
+            "fixed": self.fixed.name,
+            "moving": self.moving.name,
+            "settings": self.settings,
+            "affine_lps_mm": self.estimate.affine.tolist(),
+            "seconds": {stage: round(value, 3) for stage, value in self.seconds.items()},
+            "quality": {name: round(value, 4) for name, value in self.quality.items()},
+        }
+
+    def __str__(self) -> str:
+        quality = self.quality
+        return (
+            f"Registered in {self.seconds['total']:.1f} s. Local correlation {quality['correlation_before']:.2f} -> "
+            f"{quality['correlation_after']:.2f}; folding off the chest wall {quality['folding_off_wall_pct']:.2f} %."
+        )

@@ -1,0 +1,21 @@
+"""Training and evaluation on MONAI's engines."""
+
+from slipwarp.training.breathing_objective import BreathingObjective
+from slipwarp.training.breathing_samples import BreathingSamples
+from slipwarp.training.cases import BreathingCases
+from slipwarp.training.evaluator import RegistrationEvaluator
+from slipwarp.training.organs import OrganEvaluator, OrganObjective, OrganSamples
+from slipwarp.training.patients import Cohort
+from slipwarp.training.trainer import RegistrationTrainer
+
+__all__ = [
+    "BreathingCases",
+    "BreathingObjective",
+    "BreathingSamples",
+    "Cohort",
+    "OrganEvaluator",
+    "OrganObjective",
+    "OrganSamples",
+    "RegistrationEvaluator",
+    "RegistrationTrainer",
+]

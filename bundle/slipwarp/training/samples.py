@@ -1,0 +1,40 @@
+"""An endless, repeatable stream of training samples."""
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from slipwarp.geometry import Grid
+
+Sample = dict[str, Tensor]
+CACHED_SCANS = 100
+
+
+class Samples(Dataset[Sample]):
+    """Sample i depends only on i and the seed, so a resumed run sees what an unbroken one would."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self.seed = seed
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.draw(np.random.RandomState([self.seed, index]))
+
+    def draw(self, random: np.random.RandomState) -> Sample:
+        raise NotImplementedError
+
+
+def tilted(
+    grid: Grid,
+    random: np.random.RandomState,
+    sizes: tuple[float, float] = (0.88, 1.2),
+    stretch: float = 0.07,
+    mirror: bool = True,
+) -> Grid:
+    """Turned, scaled and perhaps mirrored about its centre, which makes a new patient of an old one."""
+    scale = random.uniform(*sizes) * random.uniform(1 - stretch, 1 + stretch, 3)
+    scale[0] *= random.choice([-1, 1]) if mirror else 1
+    transform = np.eye(4)
+    transform[:3, :3] = Rotation.from_rotvec(random.normal(0, 0.08, 3)).as_matrix() * scale
+    transform[:3, 3] = grid.centre_mm - transform[:3, :3] @ grid.centre_mm
+    return grid.moved(transform)
