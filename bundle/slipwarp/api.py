@@ -1,9 +1,12 @@
 """`slipwarp.register`."""
 
+from dataclasses import replace
 from typing import Any
 
+from slipwarp.anatomy import is_chest_scan
 from slipwarp.configuration import Overlays, build_pipeline
-from slipwarp.data import ImageSource
+from slipwarp.data import ImageSource, read_image
+from slipwarp.pipeline import paths
 from slipwarp.result import Result
 
 
@@ -16,6 +19,8 @@ def register(
     fixed_mask: ImageSource = None,
     moving_mask: ImageSource = None,
     lung_mask: ImageSource = None,
+    fixed_labels: ImageSource = None,
+    moving_labels: ImageSource = None,
     initial: Any = None,
     overlays: Overlays = (),
     **overrides: Any,
@@ -24,10 +29,11 @@ def register(
 
     Args:
         fixed, moving: paths (NIfTI, MetaImage, NRRD, a DICOM folder), nibabel or ITK images, or MetaTensors.
-        model: "lung", or "auto".
+        model: "lung", "body", or "auto": lung for two chest scans, else body.
         preset: "best", "fast", "network", "refine" (no weights; also for MR and PET) or "paper".
         fixed_mask, moving_mask: only their non-zero voxels guide the registration.
         lung_mask: the fixed scan's lungs, in place of the automatic mask.
+        fixed_labels, moving_labels: organ labels, which guide the body model in place of its own.
         initial: a 4x4 matrix in LPS mm, a `Field`, or an ITK transform or field file; from fixed to moving.
         overlays: JSON or YAML files to lay over the config.
         overrides: entries of the config, such as `stop_after="rigid"`, `device`, `weights` or `progress`.
@@ -35,5 +41,11 @@ def register(
     Raises:
         InputError: with one line that names the file or option, and the cause.
     """
-    pipeline = build_pipeline("lung" if model == "auto" else model, preset, overlays, overrides)
-    return pipeline(fixed, moving, initial, fixed_mask=fixed_mask, moving_mask=moving_mask, lung_mask=lung_mask)
+    sources = {"fixed_mask": fixed_mask, "moving_mask": moving_mask, "lung_mask": lung_mask, "initial": initial}
+    sources |= {"fixed_labels": fixed_labels, "moving_labels": moving_labels}
+    if model != "auto":
+        return build_pipeline(model, preset, overlays, overrides)(fixed, moving, **sources)
+    scans = read_image(fixed, "fixed scan"), read_image(moving, "moving scan")
+    chest = fixed_labels is None and moving_labels is None and (lung_mask is not None or all(map(is_chest_scan, scans)))
+    result = build_pipeline("lung" if chest else "body", preset, overlays, overrides)(*scans, **sources)
+    return replace(result, input_paths=result.input_paths + paths(fixed, moving))

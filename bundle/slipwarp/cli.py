@@ -13,7 +13,7 @@ from slipwarp.errors import InputError, show_input_errors_in_one_line
 _TEXT = "fixed", "moving", "out_dir", "fixed_mask", "moving_mask", "lung_mask", "initial", "overlay", "weights"
 
 
-@SetParseFn(str, *_TEXT)  # Otherwise fire reads paths such as 001 or 1e3 as numbers.
+@SetParseFn(str, *_TEXT, "fixed_labels", "moving_labels")  # Otherwise fire reads paths such as 001 or 1e3 as numbers.
 def register(
     fixed: str,
     moving: str,
@@ -24,6 +24,8 @@ def register(
     fixed_mask: str = "",
     moving_mask: str = "",
     lung_mask: str = "",
+    fixed_labels: str = "",
+    moving_labels: str = "",
     initial: str = "",
     stop_after: str = "",
     overlay: str = "",
@@ -36,15 +38,17 @@ def register(
         moving: The scan that is warped onto it.
         out_dir: The folder for the results.
         unexpected: Nothing; further words are an error.
-        model: auto or lung.
+        model: lung, body, or auto: lung for two chest scans, else body.
         preset: best, fast, network, refine (no weights; also for MR and PET) or paper.
         fixed_mask: Only its non-zero voxels guide the registration.
         moving_mask: The same, for the moving scan.
         lung_mask: The fixed scan's lungs, in place of the automatic mask.
+        fixed_labels: Organ labels, which guide the body model in place of its own.
+        moving_labels: The same, for the moving scan.
         initial: An ITK transform or displacement field to start from.
         stop_after: translation, rigid or affine.
         overlay: A JSON or YAML file to lay over the config.
-        config: Any entry of the config, such as --device, --weights or --progress.
+        config: Any entry of the config, such as --device, --weights or --save_blocks.
     """
     if unexpected:
         raise InputError(
@@ -55,6 +59,7 @@ def register(
     from slipwarp.result import FILES
 
     files = {"fixed_mask": fixed_mask, "moving_mask": moving_mask, "lung_mask": lung_mask, "initial": initial}
+    files |= {"fixed_labels": fixed_labels, "moving_labels": moving_labels}
     given = {name: value for name, value in (files | {"stop_after": stop_after, "overlays": overlay}).items() if value}
     check_writable(Path(out_dir).expanduser(), FILES, paths(fixed, moving, *filter(None, files.values())))
     options: dict[str, Any] = given | {"progress": sys.stderr.isatty()} | config

@@ -12,6 +12,7 @@ from torch import nn
 
 from slipwarp.data import ImageSource, read_image, read_transform
 from slipwarp.data.images import is_path
+from slipwarp.data.labels import LabelValues, read_labels
 from slipwarp.data.outputs import check_writable
 from slipwarp.errors import InputError
 from slipwarp.geometry import Field, Image
@@ -26,6 +27,8 @@ class Pipeline:
 
     Args:
         weights: the network's state dict. The network is used only if the inferer has a prediction stage.
+        label_values: what the values of organ label files mean; see `read_labels`.
+        save_blocks: results also save each block's field, and the image warped up to it.
         model, preset: names for `result.json`.
     """
 
@@ -35,10 +38,13 @@ class Pipeline:
         network: nn.Module | None = None,
         weights: str | None = None,
         device: str = "cpu",
+        label_values: LabelValues = None,
+        save_blocks: bool = False,
         model: str = "",
         preset: str = "",
     ) -> None:
         self.inferer, self.device, self.network = inferer, _usable(device), None
+        self.label_values, self.save_blocks = label_values, save_blocks
         self.settings = {"model": model, "preset": preset, "device": str(self.device), "inferer": _described(inferer)}
         if inferer.prediction is not None:
             if network is None or weights is None:
@@ -47,7 +53,7 @@ class Pipeline:
             self.settings |= {"network": type(network).__name__, "weights": Path(weights).name}
 
     def __call__(self, fixed: ImageSource, moving: ImageSource, initial: Any = None, **masks: ImageSource) -> Result:
-        """`initial` and the masks are those of `RegistrationInferer.estimate`, or files that hold them."""
+        """`initial` and the masks and labels are those of `RegistrationInferer.estimate`, or files that hold them."""
         began = time.perf_counter()
         sources = {"fixed": fixed, "moving": moving} | {name: mask for name, mask in masks.items() if mask is not None}
         images = {name: self._read(source, name) for name, source in sources.items()}
@@ -58,7 +64,15 @@ class Pipeline:
         estimate = self.inferer.estimate(network=self.network, initial=start, **images)
         seconds = {"read": read, **estimate.seconds, "total": time.perf_counter() - began}
         settings = self.settings | {"given": [*list(images)[2:], *["initial"] * (start is not None)]}
-        return Result(images["fixed"], images["moving"], estimate, settings, seconds, paths(initial, *sources.values()))
+        return Result(
+            images["fixed"],
+            images["moving"],
+            estimate,
+            settings,
+            seconds,
+            paths(initial, *sources.values()),
+            self.save_blocks,
+        )
 
     def run(self, fixed: Any, moving: Any, output_dir: str, **options: Any) -> None:
         """The `inference` workflow. With no scans at all, it shows itself on the phantom."""
@@ -72,7 +86,10 @@ class Pipeline:
         save_and_report(self(fixed, moving, **options), str(output_dir))
 
     def _read(self, source: ImageSource, name: str) -> Image:
-        image = read_image(source, name.replace("_", " ") if "_" in name else f"{name} scan")
+        if name.endswith("labels") and is_path(source) and self.inferer.guidance is not None:
+            image = read_labels(Path(source).expanduser(), self.inferer.guidance.organs, self.label_values)
+        else:
+            image = read_image(source, name.replace("_", " ") if "_" in name else f"{name} scan")
         return Image(image.values.to(self.device), image.grid, image.name)
 
 

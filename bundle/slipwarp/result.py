@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import slipwarp
@@ -16,7 +17,7 @@ from slipwarp.data import write_field, write_image
 from slipwarp.data.outputs import check_writable, staged
 from slipwarp.geometry import Field, Image
 from slipwarp.inferers import Estimate
-from slipwarp.metrics import jacobian_figures, local_correlation_gain
+from slipwarp.metrics import jacobian_figures, pattern_correlation
 
 FORMAT_VERSION = 1
 FILES = ("field.nii.gz", "warped.nii.gz", "result.json")
@@ -32,6 +33,7 @@ class Result:
     settings: dict[str, Any]
     seconds: dict[str, float]
     input_paths: tuple[Path, ...] = ()
+    save_blocks: bool = False
 
     @property
     def field(self) -> Field:
@@ -40,37 +42,49 @@ class Result:
     @cached_property
     def warped(self) -> Image:
         """The moving scan on the fixed grid. Where it has no voxels, CT gets air and other images 0."""
-        return self.field.warp(self.moving, "other" if why_not_hounsfield(self.moving.values) else "ct")
+        return self._through(self.field)
 
     @cached_property
     def quality(self) -> dict[str, float]:
         scan = self.estimate.fixed
-        before, after = local_correlation_gain(self.field, scan.image, self.moving, scan.body)
+        fields = Field.from_affine(np.eye(4), scan.body.grid), self.field
+        before, after = (pattern_correlation(field, scan.image, self.moving, scan.body) for field in fields)
         figures = jacobian_figures(self.field, self.fixed, scan.body, scan.lungs)
         return {"correlation_before": before, "correlation_after": after, **figures}
 
     def save(self, out_dir: str | os.PathLike[str]) -> None:
         """Write `field.nii.gz`, `warped.nii.gz` and `result.json`: all of them whole, or none."""
         folder = Path(out_dir).expanduser()
-        check_writable(folder, FILES, self.input_paths)
-        with staged(folder, FILES) as scratch, ThreadPoolExecutor(1) as background:
+        blocks = self.estimate.blocks if self.save_blocks else {}
+        names = [*(f"{kind}_{block}.nii.gz" for block in blocks for kind in ("field", "warped")), *FILES]
+        check_writable(folder, names, self.input_paths)
+        with staged(folder, names) as scratch, ThreadPoolExecutor(1) as background:
             writing = background.submit(write_field, self.field, scratch / FILES[0])
-            write_image(self._warped_as_stored(), scratch / FILES[1])
-            (scratch / FILES[2]).write_text(json.dumps(self._record(), indent=2) + "\n", encoding="utf-8")
+            self._write(self.warped, scratch / FILES[1])
+            before: torch.Tensor | float = 0.0
+            for block, make_field in blocks.items():
+                total = make_field()
+                write_field(Field(total.vectors_mm - before, total.grid), scratch / f"field_{block}.nii.gz")
+                self._write(self._through(total), scratch / f"warped_{block}.nii.gz")
+                before = total.vectors_mm
+            (scratch / FILES[2]).write_text(json.dumps(self._record(names), indent=2) + "\n", encoding="utf-8")
             writing.result()
 
-    def _warped_as_stored(self) -> Image:
-        """CT that came as int16 goes out as int16: rounding costs under 1 HU, and halves the file."""
-        if self.moving.values.dtype != torch.int16:
-            return self.warped
-        return Image(self.warped.values.round().to(torch.int16), self.warped.grid)
+    def _through(self, field: Field) -> Image:
+        return field.warp(self.moving, "other" if why_not_hounsfield(self.moving.values) else "ct")
 
-    def _record(self) -> dict[str, Any]:
+    def _write(self, warped: Image, path: Path) -> None:
+        """CT that came as int16 goes out as int16: rounding costs under 1 HU, and halves the file."""
+        rounded = self.moving.values.dtype == torch.int16
+        write_image(Image(warped.values.round().to(torch.int16), warped.grid) if rounded else warped, path)
+
+    def _record(self, files: list[str]) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
             "slipwarp_version": slipwarp.__version__,
             "fixed": self.fixed.name,
             "moving": self.moving.name,
+            "files": files,
             "settings": self.settings,
             "affine_lps_mm": self.estimate.affine.tolist(),
             "seconds": {stage: round(value, 3) for stage, value in self.seconds.items()},
@@ -80,6 +94,6 @@ class Result:
     def __str__(self) -> str:
         quality = self.quality
         return (
-            f"Registered in {self.seconds['total']:.1f} s. Local correlation {quality['correlation_before']:.2f} -> "
+            f"Registered in {self.seconds['total']:.1f} s. Correlation {quality['correlation_before']:.2f} -> "
             f"{quality['correlation_after']:.2f}; folding off the chest wall {quality['folding_off_wall_pct']:.2f} %."
         )

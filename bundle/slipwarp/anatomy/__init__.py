@@ -4,6 +4,7 @@ from slipwarp.anatomy.cavity import Cavity
 from slipwarp.anatomy.intensity import TISSUE_HU, why_not_hounsfield
 from slipwarp.anatomy.masks import body_and_lungs, bounding_box, foreground
 from slipwarp.anatomy.pleura import inside_pleura, surface_normals
+from slipwarp.anatomy.region import is_chest_scan
 
 __all__ = [
     "TISSUE_HU",
@@ -12,6 +13,7 @@ __all__ = [
     "bounding_box",
     "foreground",
     "inside_pleura",
+    "is_chest_scan",
     "surface_normals",
     "why_not_hounsfield",
 ]

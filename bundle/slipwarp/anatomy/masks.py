@@ -23,10 +23,10 @@ def body_and_lungs(ct: Image) -> tuple[Tensor, Tensor]:
     hu, spacing_mm = ct.values.cpu(), ct.grid.spacing_mm
     tissue = hu > TISSUE_HU
     couch_sigma = np.array([0, 1, 1]) * np.maximum(_COUCH_MM / spacing_mm, 0.8)
-    core = _large_parts(blur(tissue, couch_sigma) > 0.75, share=0.05)
+    core = large_parts(blur(tissue, couch_sigma) > 0.75, share=0.05)
     solid = tissue & (blur(core, couch_sigma) > 0.1)
     enclosed, possible = _cavities(hu, solid)
-    air = _large_parts(enclosed & ~tissue, share=0.15, voxels=1000 * _SMALLEST_LUNG_ML / spacing_mm.prod())
+    air = large_parts(enclosed & ~tissue, share=0.15, voxels=1000 * _SMALLEST_LUNG_ML / spacing_mm.prod())
     lungs = air | (blur(blur(air, _VESSEL_MM / spacing_mm) > 0.15, _VESSEL_MM / spacing_mm) > 0.9)
     return (solid | possible).to(ct.values.device), lungs.to(ct.values.device)
 
@@ -51,7 +51,7 @@ def bounding_box(mask: Image, margin_mm: float, grid: Grid) -> tuple[slice, ...]
     )
 
 
-def _large_parts(mask: Tensor, share: float, voxels: float = 0) -> Tensor:
+def large_parts(mask: Tensor, share: float, voxels: float = 0) -> Tensor:
     """The connected parts that have at least `share` of the largest one's size, and at least `voxels`."""
     labels = torch.from_numpy(ndimage.label(mask.numpy())[0]).flatten()
     sizes = torch.bincount(labels)

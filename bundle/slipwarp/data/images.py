@@ -33,7 +33,7 @@ def is_path(source: object) -> bool:
 
 def read_image(source: ImageSource, role: str = "image") -> Image:
     """A 3D image with finite values. `role` names it in errors when it has no path."""
-    name = str(source) if is_path(source) else f"the {role}"
+    name = str(source) if is_path(source) else source.name if isinstance(source, Image) else f"the {role}"
     with naming(name):
         array, affine = _load(source, _check_volume)
         values = _finite_tensor(array.reshape(array.shape[:3], order="A"))

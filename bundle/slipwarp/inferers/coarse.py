@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from scipy.optimize import minimize
-from torch import Tensor, nn
+from torch import Tensor
 
 from slipwarp.geometry.field import affine_vectors
-from slipwarp.inferers.level import Level
-from slipwarp.inferers.scan import Scan
+from slipwarp.inferers.comparison import Comparison
 from slipwarp.inferers.translation import best_translation
 
 STAGES = ("translation", "rigid", "affine")
@@ -30,30 +29,25 @@ class CoarseAlignment:
         self.spacing_mm, self.final_spacings_mm, self.steps = spacing_mm, final_spacings_mm, steps
 
     def __call__(
-        self,
-        fixed: Scan,
-        moving: Scan,
-        similarity: nn.Module,
-        start: np.ndarray | None = None,
-        stop_after: str | None = None,
+        self, comparison: Comparison, start: np.ndarray | None = None, stop_after: str | None = None
     ) -> np.ndarray:
         """The 4x4 transform from fixed to moving points. `start` takes the place of the search."""
-        transform = best_translation(fixed, moving) if start is None else start
+        transform = best_translation(comparison.fixed, comparison.moving) if start is None else start
         if stop_after == "translation":
             return transform
-        level = Level.at(fixed, moving, min(self.spacing_mm, fixed.image.grid.extent_mm.mean() / 20))
         rigid = stop_after == "rigid"
-        transform = self._fit(level, transform, similarity, rigid=True)
-        if not rigid:
-            transform = self._fit(level, transform, similarity, rigid=False)
-        for spacing_mm in self.final_spacings_mm if stop_after else ():
-            transform = self._fit(Level.at(fixed, moving, spacing_mm), transform, similarity, rigid)
+        coarsest_mm = min(self.spacing_mm, comparison.fixed.image.grid.extent_mm.mean() / 20)
+        transform = self._fit(comparison, coarsest_mm, transform, rigid=True)
+        for spacing_mm in [*[coarsest_mm] * (not rigid), *(self.final_spacings_mm if stop_after else ())]:
+            transform = self._fit(comparison, spacing_mm, transform, rigid)
         return transform
 
-    def _fit(self, level: Level, start: np.ndarray, similarity: nn.Module, rigid: bool) -> np.ndarray:
-        grid, target = level.fixed.grid, level.fixed.values[None, None]
-        matrix, spacing_mm = level.matrix(start), grid.spacing_mm.tolist()
-        weight = level.weight(target.new_zeros(3, *grid.shape), matrix)
+    def _fit(self, comparison: Comparison, spacing_mm: float, start: np.ndarray, rigid: bool) -> np.ndarray:
+        fixed = comparison.at(spacing_mm)
+        grid, mismatch = (
+            fixed.grid,
+            comparison.mismatch(spacing_mm, start, fixed.values.new_zeros(3, *fixed.grid.shape)),
+        )
         centre, step_mm = torch.from_numpy(grid.centre_mm), grid.spacing_mm.mean()
         lever_mm = grid.extent_mm.mean() / 4
 
@@ -66,8 +60,7 @@ class CoarseAlignment:
 
         def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
             parameters = torch.tensor(values, requires_grad=True)
-            warped = level.warp(affine_vectors(transform(parameters).to(target.device), grid), matrix)
-            loss = similarity(warped, target, weight, spacing_mm)
+            loss = mismatch(affine_vectors(transform(parameters).to(fixed.values.device), grid))
             return loss.item(), torch.autograd.grad(loss, parameters)[0].numpy()
 
         limits = {"maxiter": self.steps, "maxfun": 2 * self.steps, "ftol": 1e-5}

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +11,9 @@ from tqdm import tqdm
 
 from slipwarp.anatomy import Cavity, inside_pleura, surface_normals
 from slipwarp.geometry import Grid, Image
-from slipwarp.inferers.level import Level
+from slipwarp.inferers.comparison import Comparison, Term
 from slipwarp.inferers.motion import Motion, cell_mm
-from slipwarp.inferers.scan import Scan
-from slipwarp.kernels import blur, expand, lattice_shape
+from slipwarp.kernels import blur, expand, lattice_shape, reusing_buffers
 
 # Each side's field goes on beyond the pleura, where it is never read. Full stiffness there would hold it back.
 _STIFFNESS_ELSEWHERE = 0.03
@@ -34,7 +35,7 @@ class Refinement:
 
     def __init__(
         self,
-        levels: Sequence[Mapping[str, float]],
+        levels: Sequence[Mapping[str, Any]],
         regulariser: nn.Module,
         sliding: nn.Module | None = None,
         step_size: float = 0.1,
@@ -43,28 +44,39 @@ class Refinement:
         self.levels, self.regulariser, self.sliding = levels, regulariser, sliding
         self.step_size, self.gradient_sigma = step_size, gradient_sigma
 
-    def __call__(
-        self, fixed: Scan, moving: Scan, similarity: nn.Module, motion: Motion, progress: bool = False
-    ) -> Motion:
-        lungs = None if self.sliding is None else fixed.lungs
+    def __call__(self, comparison: Comparison, motion: Motion, progress: bool = False) -> Motion:
+        lungs = None if self.sliding is None else comparison.fixed.lungs
         cavity = None if lungs is None else Cavity.around(lungs)
-        voxels = [math.prod(fixed.image.grid.coarsened(level["spacing_mm"]).shape) for level in self.levels]
+        voxels = [math.prod(comparison.fixed.image.grid.coarsened(level["spacing_mm"]).shape) for level in self.levels]
         total = sum(count * level["steps"] for count, level in zip(voxels, self.levels, strict=True))
         layout = "Refining {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
         with tqdm(total=total, bar_format=layout, leave=False, disable=not progress) as bar:
-            for count, settings in zip(voxels, self.levels, strict=True):
-                level, stride = Level.at(fixed, moving, settings["spacing_mm"]), int(settings.get("stride", 2))
-                lattice = level.fixed.grid.reindexed(lattice_shape(level.fixed.grid.shape, stride), 0, stride)
-                nodes = motion.nodes(lattice, 1 if lungs is None else 2).requires_grad_()
-                terms = [
-                    _mismatch(similarity, level, level.matrix(motion.affine, lattice), lungs, nodes, stride),
-                    self._roughness(lattice, lungs, cavity),
-                ]
-                self._descend(nodes, terms, int(settings["steps"]), lambda n=count: bar.update(n))  # type: ignore[misc]
-                motion = motion.with_nodes(nodes, lattice)
+            for count, level in zip(voxels, self.levels, strict=True):
+                motion = self._refine(comparison, motion, lungs, cavity, partial(bar.update, count), **level)
         return motion
 
-    def _roughness(self, lattice: Grid, lungs: Image | None, cavity: Cavity | None) -> Callable[[Tensor], Tensor]:
+    def _refine(
+        self,
+        comparison: Comparison,
+        motion: Motion,
+        lungs: Image | None,
+        cavity: Cavity | None,
+        tick: Callable[[], object],
+        spacing_mm: float,
+        steps: int,
+        stride: int = 2,
+    ) -> Motion:
+        fixed = comparison.at(spacing_mm)
+        lattice = fixed.grid.reindexed(lattice_shape(fixed.grid.shape, stride), 0, stride)
+        nodes = motion.nodes(lattice, 1 if lungs is None else 2).requires_grad_()
+        inside = torch.zeros_like(fixed.values) if lungs is None else inside_pleura(fixed, lungs).float()
+        mismatch = comparison.mismatch(spacing_mm, motion.affine, expand(nodes.detach(), inside, stride), lattice)
+        roughness = self._roughness(lattice, lungs, cavity)
+        with reusing_buffers():
+            self._descend(nodes, lambda: mismatch(expand(nodes, inside, stride)) + roughness(nodes), steps, tick)
+        return motion.with_nodes(nodes, lattice)
+
+    def _roughness(self, lattice: Grid, lungs: Image | None, cavity: Cavity | None) -> Term:
         spacing_mm, sliding = lattice.spacing_mm.tolist(), self.sliding
         if lungs is None or cavity is None or sliding is None:
             return lambda nodes: self.regulariser(nodes, None, spacing_mm)
@@ -85,14 +97,12 @@ class Refinement:
 
         return roughness
 
-    def _descend(
-        self, nodes: Tensor, terms: Sequence[Callable[[Tensor], Tensor]], steps: int, tick: Callable[[], object]
-    ) -> None:
+    def _descend(self, nodes: Tensor, loss: Callable[[], Tensor], steps: int, tick: Callable[[], object]) -> None:
         """Adam on a blurred gradient. A node's three components share one scale, so no axis is favoured."""
         mean, energy = torch.zeros_like(nodes), torch.zeros_like(nodes[:, :1])
         count = nodes[0, 0].numel()
         for step in range(1, steps + 1):
-            (gradient,) = torch.autograd.grad(count * torch.stack([term(nodes) for term in terms]).sum(), nodes)
+            (gradient,) = torch.autograd.grad(count * loss(), nodes)
             with torch.no_grad():
                 gradient = blur(gradient, self.gradient_sigma)
                 mean.lerp_(gradient, 1 - _MOMENTUM)
@@ -101,16 +111,3 @@ class Refinement:
                 size = self.step_size * (1 - 0.8 * (step - 1) / steps) / (1 - _MOMENTUM**step)
                 nodes.addcdiv_(mean, scale, value=-size)
             tick()
-
-
-def _mismatch(
-    similarity: nn.Module, level: Level, matrix: Tensor, lungs: Image | None, start: Tensor, stride: int
-) -> Callable[[Tensor], Tensor]:
-    target, spacing_mm = level.fixed.values[None, None], level.fixed.grid.spacing_mm.tolist()
-    inside = torch.zeros_like(target[0, 0]) if lungs is None else inside_pleura(level.fixed, lungs).float()
-    # Fixed for the level: if it followed the field, pushing tissue out of view would lower the loss.
-    weight = level.weight(expand(start.detach(), inside, stride), matrix)
-    share = weight.mean().item()  # Makes the loss a sum over voxels, like the regulariser, whatever the crop.
-    return lambda nodes: (
-        share * similarity(level.warp(expand(nodes, inside, stride), matrix), target, weight, spacing_mm)
-    )

@@ -1,9 +1,10 @@
 """The whole method as a MONAI inferer."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,21 +18,28 @@ from slipwarp.errors import InputError
 from slipwarp.geometry import Field, Grid, Image
 from slipwarp.geometry.image import grid_of
 from slipwarp.inferers.coarse import STAGES, CoarseAlignment
+from slipwarp.inferers.comparison import Comparison
+from slipwarp.inferers.guidance import OrganGuidance
 from slipwarp.inferers.motion import Motion
 from slipwarp.inferers.prediction import Prediction
 from slipwarp.inferers.refinement import Refinement
 from slipwarp.inferers.scan import Scan
 from slipwarp.kernels import plain
+from slipwarp.networks import DecompositionNetwork
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A field, the affine part of it (4x4, LPS mm), the fixed scan as it was used, and each stage's time."""
+    """A field, the affine part of it (4x4, LPS mm), the fixed scan as it was used, and each stage's time.
+
+    `blocks` makes the field as it stood after coarse alignment, each block of the network, and refinement.
+    """
 
     field: Field
     affine: np.ndarray
     fixed: Scan
     seconds: dict[str, float]
+    blocks: dict[str, Callable[[], Field]]
 
 
 class RegistrationInferer(Inferer):
@@ -39,6 +47,7 @@ class RegistrationInferer(Inferer):
 
     Args:
         similarity: an image loss, for two CT scans.
+        guidance: adds organ maps to it.
         multimodal_similarity: takes its place when a scan is not in HU. Without it, such scans are refused.
         finest_mm: finer scans are averaged down to this before anything else.
         stop_after: "translation", "rigid" or "affine", for a linear result.
@@ -50,6 +59,7 @@ class RegistrationInferer(Inferer):
         coarse: CoarseAlignment | None = None,
         prediction: Prediction | None = None,
         refinement: Refinement | None = None,
+        guidance: OrganGuidance | None = None,
         multimodal_similarity: nn.Module | None = None,
         finest_mm: float = 1.5,
         stop_after: str | None = None,
@@ -58,6 +68,7 @@ class RegistrationInferer(Inferer):
         super().__init__()
         self.similarity, self.multimodal_similarity = similarity, multimodal_similarity
         self.coarse, self.prediction, self.refinement = coarse, prediction, refinement
+        self.guidance = guidance
         self.finest_mm, self.stop_after, self.progress = finest_mm, stop_after, progress
 
     def __call__(self, inputs: Tensor, network: Any = None, *args: Any, **kwargs: Any) -> Tensor:
@@ -83,6 +94,8 @@ class RegistrationInferer(Inferer):
         fixed_mask: Image | None = None,
         moving_mask: Image | None = None,
         lung_mask: Image | None = None,
+        fixed_labels: Image | None = None,
+        moving_labels: Image | None = None,
         initial: np.ndarray | Field | None = None,
     ) -> Estimate:
         """Register two images on any grids.
@@ -90,10 +103,13 @@ class RegistrationInferer(Inferer):
         Args:
             fixed_mask, moving_mask: only non-zero voxels guide the registration.
             lung_mask: the fixed scan's lungs, in place of those found by thresholds.
+            fixed_labels, moving_labels: organ i of the guidance as the value i + 1, in place of the organ head.
             initial: a 4x4 matrix takes the place of the search for a translation, a field of all coarse alignment.
         """
         if self.stop_after not in (None, *STAGES):
             raise InputError(f"stop_after must be one of {', '.join(STAGES)}, not {self.stop_after!r}.")
+        if self.guidance is None and (fixed_labels or moving_labels):
+            raise InputError("Organ labels guide only the body model. Use --model body, or leave them out.")
         similarity = self._similarity_for(fixed, moving)
         seconds: dict[str, float] = {}
         # Callers such as MONAI's evaluators turn gradients off and mixed precision on.
@@ -101,23 +117,39 @@ class RegistrationInferer(Inferer):
             with _timed(seconds, "prepare"):
                 if isinstance(initial, Field):
                     moving, moving_mask = _through(initial, fixed.grid, moving, moving_mask)
+                    moving_labels = moving_labels and initial.warp(moving_labels, "labels")
                 first = Scan.prepare(fixed, self.finest_mm, fixed_mask, lung_mask)
                 second = Scan.prepare(moving, self.finest_mm, moving_mask)
+            comparison = Comparison(first, second, similarity)
+            if self.guidance is not None:
+                with _timed(seconds, "organs"):
+                    head = network.organs if isinstance(network, DecompositionNetwork) else None
+                    first = self.guidance.with_maps(first, head, fixed_labels)
+                    second = self.guidance.with_maps(second, head, moving_labels)
+                    comparison = Comparison(first, second, similarity, self.guidance.map_weights())
             with _timed(seconds, "coarse"):
                 affine = initial if isinstance(initial, np.ndarray) else np.eye(4)
                 if self.coarse is not None and not isinstance(initial, Field):
-                    affine = self.coarse(first, second, similarity, initial, self.stop_after)
-                motion = Motion.from_affine(affine, first.image)
+                    affine = self.coarse(comparison, initial, self.stop_after)
+                motions = {"coarse": Motion.from_affine(affine, first.image)}
             if self.prediction is not None and network is not None and self.stop_after is None:
                 with _timed(seconds, "network"):
-                    motion = self.prediction(first, second, network, motion)
+                    motions |= self.prediction(first, second, network, motions["coarse"])
+            *_, motion = motions.values()
             if self.refinement is not None and self.stop_after is None:
                 with _timed(seconds, "refine"):
-                    motion = self.refinement(first, second, similarity, motion, self.progress)
-            with _timed(seconds, "restore"):
+                    if self.guidance is not None:
+                        weights = self.guidance.map_weights() * self.guidance.strength(first, second, motion)
+                        comparison = replace(comparison, map_weights=weights)
+                    motion = motions["refinement"] = self.refinement(comparison, motion, self.progress)
+
+            def restore(motion: Motion) -> Field:
                 field = motion.field(fixed, first.lungs)
-                field = field.compose(initial) if isinstance(initial, Field) else field
-        return Estimate(field, affine, first, seconds)
+                return field.compose(initial) if isinstance(initial, Field) else field
+
+            with _timed(seconds, "restore"):
+                field = restore(motion)
+        return Estimate(field, affine, first, seconds, {name: partial(restore, m) for name, m in motions.items()})
 
     def _similarity_for(self, *images: Image) -> nn.Module:
         for image in images:

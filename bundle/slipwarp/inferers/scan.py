@@ -7,11 +7,25 @@ import torch
 from slipwarp.anatomy import body_and_lungs, bounding_box, foreground, why_not_hounsfield
 from slipwarp.errors import InputError
 from slipwarp.geometry import AIR_HU, Grid, Image
+from slipwarp.geometry.resampling import resample, rescale
 from slipwarp.kernels import blur
 
 _MASK_SPACING_MM = 3.0
 _MARGIN_MM = 9.0
 _DENSEST_HU = 1000.0  # Denser bone or metal would outweigh everything near it.
+
+
+@dataclass(frozen=True)
+class Maps:
+    """(C, X, Y, Z) from 0 to 1: each organ, then the body, then bone."""
+
+    values: torch.Tensor
+    grid: Grid
+
+    def resampled(self, grid: Grid, vectors_mm: torch.Tensor | None = None) -> torch.Tensor:
+        """On any grid, moved by any vectors, and averaged down first where that grid is coarser."""
+        small = self.grid.coarsened(0.8 * grid.spacing_mm.min())
+        return resample(rescale(self.values, self.grid, small), small, grid, vectors_mm)
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,7 @@ class Scan:
     lungs: Image | None
     allowed: Image | None
     hounsfield: bool
+    maps: Maps | None = None
 
     @classmethod
     def prepare(cls, image: Image, finest_mm: float, mask: Image | None = None, lungs: Image | None = None) -> "Scan":
@@ -55,10 +70,16 @@ class Scan:
         cropped = image.cropped(bounding_box(body_image, _MARGIN_MM, image.grid))
         return cls(Image(cropped.values.contiguous(), cropped.grid, image.name), body_image, lungs, allowed, hounsfield)
 
+    def known(self, grid: Grid) -> Image:
+        """On a grid with the same axes: 1, or 0 where the user's mask says so."""
+        if self.allowed is None:
+            return Image(self.image.values.new_ones(grid.shape), grid)
+        return Image((self.allowed.rescaled(grid).values > 0.9).float(), grid)
+
     def weight(self, grid: Grid) -> torch.Tensor:
         """How much each voxel may say: 1 in the body and the air next to it, 0 where the user's mask says so."""
         weight = (blur(self.body.rescaled(grid).values, 1.0) > 0.05).float()
-        return weight if self.allowed is None else weight * (self.allowed.rescaled(grid).values > 0.9)
+        return weight * self.known(grid).values
 
 
 def _in_ct_range(image: Image, hounsfield: bool) -> torch.Tensor:

@@ -5,28 +5,45 @@ import torch
 from scipy.fft import next_fast_len
 from torch import Tensor
 
-from slipwarp.geometry import Grid, Image
-from slipwarp.inferers.scan import Scan
+from slipwarp.geometry import Grid
+from slipwarp.geometry.resampling import resample
+from slipwarp.inferers.scan import Maps, Scan
 from slipwarp.kernels import blur
 
 _SPACING_MM = 10.0
-_LEAST_OVERLAP = 0.2  # Of the smaller body. A sliver of overlap correlates well by chance.
+_LEAST_OVERLAP = 0.2  # Of the most that the bodies can overlap. A sliver of overlap correlates well by chance.
 
 
 def best_translation(fixed: Scan, moving: Scan) -> np.ndarray:
-    """The 4x4 shift with the highest masked correlation of the scans' detail, by FFT."""
+    """The 4x4 shift with the highest masked correlation of the scans' detail and organ maps, by FFT."""
     spacing = min(_SPACING_MM, fixed.image.grid.extent_mm.mean() / 16)
     grids = [_box(scan.image.grid, fixed.image.grid.direction, spacing) for scan in (fixed, moving)]
     size = [next_fast_len(m + n, real=True) for m, n in zip(grids[0].shape, grids[1].shape, strict=True)]
     same_contrast = fixed.hounsfield and moving.hounsfield
-    first, second = (_features(scan, grid, same_contrast) for scan, grid in zip((fixed, moving), grids, strict=True))
-    a, b = (torch.fft.rfftn(features, size, (1, 2, 3)) for features in (first, second))
-    cross, energy_a, energy_b, overlap = torch.fft.irfftn(a.conj() * b[[0, 2, 1, 3]], size, (1, 2, 3))
-    overlap = overlap / torch.minimum(first[3].sum(), second[3].sum())
-    score = cross / (energy_a * energy_b).clamp(min=1e-6).sqrt() * overlap.clamp(min=0) ** 0.25
-    peak = np.array(
-        np.unravel_index(score.masked_fill(overlap < _LEAST_OVERLAP * overlap.max(), -1).argmax().item(), size)
+    pairs = list(zip((fixed, moving), grids, strict=True))
+    weights = [_weight(scan, grid) for scan, grid in pairs]
+
+    def correlate(a: Tensor, b: Tensor) -> Tensor:
+        """For every shift, the sum over voxels and channels of a times the shifted b."""
+        spectrum = torch.fft.rfftn(a, size, (1, 2, 3)).conj() * torch.fft.rfftn(b, size, (1, 2, 3))
+        return torch.fft.irfftn(spectrum.sum(0), size)
+
+    def correlation(a: Tensor, b: Tensor) -> Tensor:
+        energies = [weight * values.square().sum(0) for weight, values in zip(weights, (a, b), strict=True)]
+        # The floor keeps a shift at which both are blank from scoring by rounding.
+        floor = 0.01 * torch.minimum(energies[0].sum(), energies[1].sum()) + 1e-6
+        norm = (correlate(energies[0], weights[1]) + floor) * (correlate(weights[0], energies[1]) + floor)
+        return correlate(weights[0] * a, weights[1] * b) / norm.sqrt()
+
+    score = correlation(*(_detail(*pair, weight, same_contrast) for pair, weight in zip(pairs, weights, strict=True)))
+    if fixed.maps is not None and moving.maps is not None:
+        score = score + correlation(_organs(fixed.maps, grids[0]), _organs(moving.maps, grids[1]))
+    overlap = correlate(
+        *(w * scan.body.resampled(grid, fill=0).values for (scan, grid), w in zip(pairs, weights, strict=True))
     )
+    overlap = overlap.clamp(min=0) / overlap.max()
+    score = (score * overlap**0.25).masked_fill(overlap < _LEAST_OVERLAP, -torch.inf)
+    peak = np.array(np.unravel_index(int(score.argmax()), size))
     shift = np.where(peak < grids[1].shape, peak, peak - size)
     transform = np.eye(4)
     transform[:3, 3] = grids[1].to_world(shift) - grids[0].origin_mm
@@ -39,15 +56,20 @@ def _box(grid: Grid, direction: np.ndarray, spacing_mm: float) -> Grid:
     return Grid.regular(shape, spacing_mm, grid.centre_mm - direction @ ((shape - 1) / 2 * spacing_mm), direction)
 
 
-def _features(scan: Scan, grid: Grid, signed: bool) -> Tensor:
-    """Masked detail, its square, the mask, and the body."""
-    small = scan.image.coarsened(grid.spacing_mm[0])
-    weight = Image(scan.weight(small.grid), small.grid).resampled(grid, fill=0).values
-    values = small.resampled(grid).values / 1000
+def _weight(scan: Scan, grid: Grid) -> Tensor:
+    small = scan.image.grid.coarsened(grid.spacing_mm[0])
+    return resample(scan.weight(small)[None], small, grid, fill=0)
+
+
+def _detail(scan: Scan, grid: Grid, weight: Tensor, signed: bool) -> Tensor:
+    values = scan.image.coarsened(grid.spacing_mm[0]).resampled(grid).values[None] / 1000
 
     def detail(volume: Tensor) -> Tensor:
         return volume - blur(volume * weight, 2.0) / blur(weight, 2.0).clamp(min=1e-3)
 
     # Across modalities only the edges' places agree, not their signs.
-    values = detail(values) if signed else detail(torch.stack(torch.gradient(values)).norm(dim=0))
-    return torch.stack([weight * values, weight * values**2, weight, weight * scan.body.resampled(grid, fill=0).values])
+    return detail(values) if signed else detail(torch.stack(torch.gradient(values[0])).square().sum(0).sqrt())
+
+
+def _organs(maps: Maps, grid: Grid) -> Tensor:
+    return blur(maps.resampled(grid)[:-2], 0.8)

@@ -1,5 +1,6 @@
 """The hot primitives. Each is a PyTorch definition and a Numba kernel behind one operator."""
 
+from slipwarp.kernels.buffers import reusing_buffers
 from slipwarp.kernels.correlation import local_correlation
 from slipwarp.kernels.differences import jacobian_determinant, squared_gradient
 from slipwarp.kernels.histogram import joint_histogram
@@ -7,7 +8,7 @@ from slipwarp.kernels.lattice import expand, lattice_shape
 from slipwarp.kernels.operators import plain, precise
 from slipwarp.kernels.parallelograms import log_areas
 from slipwarp.kernels.sampling import sample
-from slipwarp.kernels.separable import blur, gaussian_taps, separable, window_matrix
+from slipwarp.kernels.separable import blur, gaussian_taps, locally_normalised, separable, window_matrix
 
 __all__ = [
     "blur",
@@ -17,9 +18,11 @@ __all__ = [
     "joint_histogram",
     "lattice_shape",
     "local_correlation",
+    "locally_normalised",
     "log_areas",
     "plain",
     "precise",
+    "reusing_buffers",
     "sample",
     "separable",
     "squared_gradient",

@@ -6,7 +6,6 @@ from types import FunctionType
 from typing import Any
 
 import numba
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,12 +42,3 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
         build(threads > 1)(*(a.detach().numpy() if isinstance(a, Tensor) else a for a in arguments))
 
     return launch
-
-
-def empty(*shape: int) -> Tensor:
-    """Uninitialised float32 tensor. NumPy asks for huge pages, which fill three times as fast."""
-    return torch.from_numpy(np.empty(shape, np.float32))
-
-
-def zeros(*shape: int) -> Tensor:
-    return empty(*shape).zero_()

@@ -10,7 +10,8 @@ import torch
 from numba import prange, uint64
 from torch import Tensor
 
-from slipwarp.kernels.compilation import compiled, empty, kernel, zeros
+from slipwarp.kernels.buffers import empty, zeros
+from slipwarp.kernels.compilation import compiled, kernel
 from slipwarp.kernels.operators import Pullback, define
 
 Array = np.ndarray

@@ -8,7 +8,8 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from slipwarp.kernels.compilation import compiled, empty, kernel
+from slipwarp.kernels.buffers import empty
+from slipwarp.kernels.compilation import compiled, kernel
 from slipwarp.kernels.operators import Pullback, define
 from slipwarp.kernels.separable import bands, mix_rows, separable_definition, transpose
 

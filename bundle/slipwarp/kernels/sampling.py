@@ -8,7 +8,8 @@ from numba import prange, uint64
 from torch import Tensor
 from torch.nn import functional
 
-from slipwarp.kernels.compilation import compiled, empty, kernel, zeros
+from slipwarp.kernels.buffers import empty, zeros
+from slipwarp.kernels.compilation import compiled, kernel
 from slipwarp.kernels.operators import Pullback, define
 
 Array = np.ndarray

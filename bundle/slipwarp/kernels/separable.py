@@ -8,7 +8,8 @@ import torch
 from numba import prange, uint64
 from torch import Tensor
 
-from slipwarp.kernels.compilation import compiled, empty, kernel
+from slipwarp.kernels.buffers import empty
+from slipwarp.kernels.compilation import compiled, kernel
 from slipwarp.kernels.operators import Pullback, define
 
 Array = np.ndarray
@@ -25,6 +26,12 @@ def blur(volume: Tensor, sigma_voxels: float | Sequence[float]) -> Tensor:
     """Gaussian blur of the last three axes, which keeps a constant volume constant up to its border."""
     sigmas = np.broadcast_to(sigma_voxels, 3).tolist()
     return separable(volume, [_gaussian(n, sigma) for n, sigma in zip(volume.shape[-3:], sigmas, strict=True)])
+
+
+def locally_normalised(volume: Tensor, sigma_voxels: float, noise: float) -> Tensor:
+    """Zero mean and nearly unit variance around each voxel, so that squared differences measure correlation."""
+    detail = volume - blur(volume, sigma_voxels)
+    return detail * (blur(detail * detail, sigma_voxels) + noise**2).rsqrt()
 
 
 def gaussian_taps(sigma_voxels: float) -> tuple[float, ...]:

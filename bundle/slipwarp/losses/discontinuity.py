@@ -18,7 +18,7 @@ def wendland(r: float) -> float:
 
 
 @lru_cache(maxsize=64)
-def _stencil(radius: float, spacing_mm: tuple[float, ...]) -> tuple[list[tuple[int, ...]], list[float]]:
+def stencil(radius: float, spacing_mm: tuple[float, ...]) -> tuple[list[tuple[int, ...]], list[float]]:
     """One of each two opposite offsets, with the weight of both."""
     reach = [radius * math.prod(spacing_mm) ** (1 / 3) / step for step in spacing_mm]
     box = product(*(range(-int(n), int(n) + 1) for n in reach))
@@ -56,11 +56,11 @@ class DiscontinuityLoss(FieldLoss):
         self.radius, self.unit_mm = radius, unit_mm
 
     def per_sample(self, ddf: Tensor, mask: Tensor | None, spacing_mm: tuple[float, ...]) -> Tensor:
-        vectors, stencil = _in_units(ddf, spacing_mm, self.unit_mm), _stencil(self.radius, spacing_mm)
+        vectors, neighbours = _in_units(ddf, spacing_mm, self.unit_mm), stencil(self.radius, spacing_mm)
         if mask is None:
-            return log_areas(vectors, *stencil) / ddf[0, 0].numel()
+            return log_areas(vectors, *neighbours) / ddf[0, 0].numel()
         inside = mask >= 0.5  # A zero vector spans no area with any neighbour.
-        return log_areas(vectors * inside[:, None], *stencil) / inside.flatten(1).sum(1).clamp(min=1)
+        return log_areas(vectors * inside[:, None], *neighbours) / inside.flatten(1).sum(1).clamp(min=1)
 
 
 class MagnitudeLoss(FieldLoss):

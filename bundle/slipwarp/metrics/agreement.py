@@ -1,17 +1,23 @@
 """How alike two scans look, which needs no ground truth."""
 
-from slipwarp.geometry import Field, Image
-from slipwarp.losses import LocalCorrelationLoss
+import torch
+
+from slipwarp.geometry import AIR_HU, Field, Image
+from slipwarp.kernels import blur, locally_normalised
 
 _SPACING_MM = 4.0
+_NOISE_HU = 15.0
 
 
-def local_correlation_gain(field: Field, fixed: Image, moving: Image, body: Image) -> tuple[float, float]:
-    """The mean local correlation in the body at 4 mm, before and after. `body` has the axes of `fixed`."""
+def pattern_correlation(field: Field, fixed: Image, moving: Image, body: Image) -> float:
+    """The correlation of the scans' fine patterns at 4 mm, from -1 to 1. `body` has the axes of `fixed`.
+
+    It leaves out what is out of view, and the skin, which any two people have in common.
+    """
     fixed, moving = fixed.coarsened(_SPACING_MM), moving.axial().coarsened(_SPACING_MM)
-    mask, loss = body.rescaled(fixed.grid).values[None, None], LocalCorrelationLoss(2.0, noise=10.0, stride=2)
-    before, after = (
-        1 - loss(image.values[None, None], fixed.values[None, None], mask, fixed.grid.spacing_mm.tolist()).item()
-        for image in (moving.resampled(fixed.grid, fill=-1024), field.resampled(fixed.grid).warp(moving))
-    )
-    return before, after
+    field = field.resampled(fixed.grid)
+    in_view = field.warp(Image(torch.ones_like(moving.values), moving.grid), "other").values
+    mask = blur(body.rescaled(fixed.grid).values * in_view, 1.5) > 0.97
+    warped = field.warp(moving).values.clamp(min=AIR_HU)
+    a, b = locally_normalised(torch.stack([warped, fixed.values]), 1.0, _NOISE_HU) * mask
+    return ((a * b).sum() / (a.norm() * b.norm()).clamp(min=1e-6)).item()

@@ -1,21 +1,15 @@
 """Local correlation to first order in the displacement, as in Lucas and Kanade's method."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from slipwarp.kernels import blur
+from slipwarp.networks.levels import halved
 
-_NOISE = 0.04  # Thousands of HU.
 _DAMPING = 0.05
-
-
-def normalised(images: Tensor) -> Tensor:
-    """Zero mean and nearly unit variance around each voxel, so that squared differences measure correlation."""
-    detail = images - blur(images, 1.3)
-    return detail * (blur(detail * detail, 1.3) + _NOISE**2).rsqrt()
 
 
 @dataclass(frozen=True)
@@ -34,17 +28,31 @@ class Evidence:
     correlation: Tensor
 
     @classmethod
-    def between(cls, warped: Tensor, fixed: Tensor, known: Tensor, pool: Callable[[Tensor], Tensor]) -> "Evidence":
-        x, y, z = (slope * known for slope in torch.gradient((warped + fixed) / 2, dim=(2, 3, 4)))
+    def between(cls, warped: Tensor, fixed: Tensor, known: Tensor) -> "Evidence":
+        """From two (B, C, X, Y, Z) volumes, summed over their channels."""
+        x, y, z = (slope.mul_(known) for slope in torch.gradient((warped + fixed) / 2, dim=(2, 3, 4)))
         error = (fixed - warped) * known
         factors = (x, x), (y, y), (z, z), (x, y), (x, z), (y, z), (x, error), (y, error), (z, error), (error, error)
-        pooled = torch.cat([pool(a * b) for a, b in (*factors, (warped, fixed))], dim=1)
+        products = (a * b for a, b in (*factors, (warped, fixed)))
+        pooled = torch.cat([halved(p if p.shape[1] == 1 else p.sum(1, keepdim=True)) for p in products], dim=1)
         return cls(*pooled.split([6, 3, 1, 1], dim=1))
 
     def features(self) -> Tensor:
-        return torch.cat(
-            [4 * self.stiffness, 4 * self.pull, self.mismatch, self.correlation, (self.mismatch + 1e-4).sqrt()], dim=1
+        parts = 4 * self.stiffness, 4 * self.pull, self.mismatch, self.correlation, (self.mismatch + 1e-4).sqrt()
+        return torch.cat(parts, dim=1)
+
+    @staticmethod
+    def weighted(sources: Sequence["Evidence"], trusts: Tensor, detail: Tensor) -> tuple[Tensor, Tensor]:
+        """Each side's stiffness, and its pull in control cells, for trusts of shape (B, sides, sources, x, y, z).
+
+        `detail` is what the field has beyond its local mean. The pull is on that mean, so that a step removes
+        detail where the evidence is silent.
+        """
+        stiffness, pull = (
+            sum((trusts[:, :, i, None] * part[:, None] for i, part in enumerate(parts)), trusts.new_zeros(()))
+            for parts in ([source.stiffness for source in sources], [source.pull for source in sources])
         )
+        return stiffness, pull / 2 + _times(stiffness, detail)
 
 
 def _times(matrix: Tensor, vector: Tensor) -> Tensor:
@@ -54,24 +62,12 @@ def _times(matrix: Tensor, vector: Tensor) -> Tensor:
     return torch.stack([xx * x + xy * y + xz * z, xy * x + yy * y + yz * z, xz * x + yz * y + zz * z], dim=-4)
 
 
-def least_squares_step(evidence: Evidence, trust: Tensor, detail: Tensor, sigma: float) -> Tensor:
-    """The change of each side, in control cells, that best fits the trusted evidence within `sigma` cells.
-
-    `trust` is (B, 2, 1, x, y, z). `detail` is what the field has beyond its local mean; where the evidence is
-    silent, the step removes it.
-    """
-    stiffness = evidence.stiffness[:, None]
-    pull = blur(trust * (evidence.pull[:, None] / 2 + _times(stiffness, detail)), sigma)
-    xx, yy, zz, xy, xz, yz = blur(trust * stiffness, sigma).unbind(2)
+def least_squares_step(stiffness: Tensor, pull: Tensor, sigma: float) -> Tensor:
+    """The damped move that best fits the evidence within `sigma` control cells."""
+    xx, yy, zz, xy, xz, yz = blur(stiffness, sigma).unbind(-4)
     damping = _DAMPING / sigma**2
     xx, yy, zz = xx + damping, yy + damping, zz + damping
-    cofactors = [
-        yy * zz - yz * yz,
-        xx * zz - xz * xz,
-        xx * yy - xy * xy,
-        xz * yz - xy * zz,
-        xy * yz - xz * yy,
-        xy * xz - xx * yz,
-    ]
-    determinant = xx * cofactors[0] + xy * cofactors[3] + xz * cofactors[4]
-    return _times(torch.stack(cofactors, dim=2), pull) / determinant[:, :, None] - detail
+    diagonal = yy * zz - yz * yz, xx * zz - xz * xz, xx * yy - xy * xy
+    others = xz * yz - xy * zz, xy * yz - xz * yy, xy * xz - xx * yz
+    determinant = xx * diagonal[0] + xy * others[0] + xz * others[1]
+    return _times(torch.stack([*diagonal, *others], dim=-4), blur(pull, sigma)) / determinant.unsqueeze(-4)

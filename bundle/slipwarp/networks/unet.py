@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
-def _layer(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
-    convolution = nn.Conv3d(inputs, outputs, 3, stride, padding=1)
-    nn.init.kaiming_normal_(convolution.weight, 0.2)
-    return nn.Sequential(convolution, nn.LeakyReLU(0.2, inplace=True))
+def convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1, dilation: int = 1) -> nn.Module:
+    """A padded convolution and a LeakyReLU of slope 0.2."""
+    layer = nn.Conv3d(inputs, outputs, size, stride, size // 2 * dilation, dilation)
+    nn.init.kaiming_normal_(layer.weight, 0.2)
+    return nn.Sequential(layer, nn.LeakyReLU(0.2, inplace=True))
 
 
 class FieldUNet(nn.Module):
@@ -27,8 +28,8 @@ class FieldUNet(nn.Module):
         skips = [in_channels, *widths]
         decoded = [*reversed(widths), widths[0]]
         joined = [widths[-1], *(a + b for a, b in zip(decoded[:-1], reversed(skips[:-1]), strict=True))]
-        self.encoder = nn.ModuleList(_layer(a, b, stride=2) for a, b in pairwise(skips))
-        self.decoder = nn.ModuleList(_layer(a, b) for a, b in zip(joined, decoded, strict=True))
+        self.encoder = nn.ModuleList(convolution(a, b, stride=2) for a, b in pairwise(skips))
+        self.decoder = nn.ModuleList(convolution(a, b) for a, b in zip(joined, decoded, strict=True))
         self.field = nn.Conv3d(widths[0], 3, 3, padding=1)
         nn.init.normal_(self.field.weight, std=1e-5)
         nn.init.zeros_(self.field.bias)  # type: ignore[arg-type]

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from slipwarp.anatomy import Cavity
-from slipwarp.geometry import Field, Grid
+from slipwarp.geometry import Field, Grid, Image
 from slipwarp.geometry.field import transform_vectors
 from slipwarp.geometry.resampling import resample
 from slipwarp.synthesis.noise import Random, smooth_noise
 
 _NOISE_GRID = Grid.regular((56, 40, 48), 10.0, (-275, -195, -235))
+_WALL_MM = 8.0
 
 
 class Breathing:
@@ -36,17 +37,26 @@ class Breathing:
         strain[1, 1] -= random.uniform(0, 0.0015) * diaphragm_mm
         self.noise[:3] += transform_vectors(strain, _NOISE_GRID.coordinates_mm())
 
-    def field(self, grid: Grid) -> Field:
+    def field(self, grid: Grid, lungs: Image | None = None) -> Field:
+        """A real pleura is not as smooth as the cavity. Given the lungs, tissue next to the wall stays with it."""
         local = grid.moved(self.cavity.frame())
         start = local.coordinates_mm()
         noise = resample(self.noise, _NOISE_GRID.reindexed(_NOISE_GRID.shape, (self.middle_mm / 10, 0, 0)), local)
-        moved = self._slide(start + noise[:3], noise[3:])
+        bent = start + noise[:3]
+        moved, depth_mm = self._slide(bent, noise[3:])
+        slides = depth_mm > 0
+        if lungs is not None:
+            in_lung = resample(lungs.values[None], lungs.grid.moved(self.cavity.frame()), local, noise[:3])[0] > 0.35
+            slides &= in_lung | (depth_mm > _WALL_MM)
+        moved = torch.where(slides, moved, bent)
         return Field(transform_vectors(self.cavity.axis.direction, moved - start), grid)
 
-    def _slide(self, points: Tensor, noise: Tensor) -> Tensor:
+    def _slide(self, points: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Where the points would slide to, and how far inside the wall they are."""
         height, back, left = points
         angle, radius = torch.atan2(left, back), torch.hypot(back, left)
-        share = radius / self.cavity.radius_mm(height, angle)
+        wall = self.cavity.radius_mm(height, angle)
+        share = radius / wall
         descent = ((self.cavity.lung_heights_mm[1] - height) / self.length_mm).clamp(min=0) ** self.power
         descent = descent / (1 + descent**4) ** 0.25
         lean = 1 + self.lean[0] * back + self.lean[1] * left
@@ -57,4 +67,4 @@ class Breathing:
         away_from_wall = (1 - share**2).clamp(min=0)
         new_back = new_radius * torch.cos(new_angle) + away_from_wall * noise[1]
         new_left = new_radius * torch.sin(new_angle) + away_from_wall * noise[2]
-        return torch.where(share < 1, torch.stack([new_height, new_back, new_left]), points)
+        return torch.stack([new_height, new_back, new_left]), wall - radius

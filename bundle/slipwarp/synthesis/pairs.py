@@ -12,7 +12,7 @@ from slipwarp.synthesis.appearance import rescanned, with_mass_kept
 from slipwarp.synthesis.breathing import Breathing
 from slipwarp.synthesis.noise import Random
 
-_WALL_MARGIN_MM = 2.0  # The cavity is smooth and the pleura is not; all of the lung must move.
+_WALL_MARGIN_MM = 3.0  # The cavity is smooth and the pleura is not; all of the lung must move.
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ def breathe(
     """Make a pair on `grid` from one scan. `variation` scales how differently the two are scanned."""
     cavity = replace(cavity, radii_mm=cavity.radii_mm + _WALL_MARGIN_MM)
     depth = abs(diaphragm_mm)
-    wall_mm, uneven_mm = random.uniform(0.3, 1.5 + 0.06 * depth), random.uniform(0.3, 1 + 0.1 * depth)
-    truth = Breathing(cavity, random, diaphragm_mm, wall_mm, uneven_mm).field(grid)
+    wall_mm, uneven_mm = random.uniform(0, 1.5 + 0.06 * depth), random.uniform(0, 1 + 0.1 * depth)
+    truth = Breathing(cavity, random, diaphragm_mm, wall_mm, uneven_mm).field(grid, lungs)
     moved = resample(scan.values[None], scan.grid, grid, truth.vectors_mm)[0]
     fixed = Image(with_mass_kept(moved, truth.jacobian_determinant()), grid)
     fixed_lungs = Image(inside_pleura(fixed, truth.warp(lungs, "other")).to(torch.float32), grid)

@@ -6,10 +6,10 @@ from torch import Tensor, nn
 from slipwarp.kernels import precise, sample
 from slipwarp.losses.base import masked_mean
 from slipwarp.networks import PyramidNetwork
-from slipwarp.networks.pyramid import halved
+from slipwarp.networks.levels import every_second, halved
 from slipwarp.training.samples import Sample
 
-_EARLIER_STAGES = 0.5
+EARLIER_STAGES = 0.5
 
 
 class BreathingObjective(nn.Module):
@@ -31,19 +31,12 @@ class BreathingObjective(nn.Module):
         for stage, ddf in enumerate(reversed(fields)):
             while image.shape[2:] != ddf.shape[2:]:
                 image, known = halved(image), halved(known)
-                truth, weight = _every_second(truth) / 2, _every_second(weight)
+                truth, weight = every_second(truth) / 2, every_second(weight)
             warped = sample(image[:, :1], ddf)
             terms = [self.similarity(warped, image[:, 1:], known), self.regulariser(ddf)]
             if self.truth_weight:
                 error = ((ddf - truth).square().sum(1, keepdim=True) + 1e-4).sqrt()
                 terms.append(self.truth_weight * masked_mean(error, weight).mean())
-            rows.append(torch.stack(terms) * (_EARLIER_STAGES if stage else 1))
+            rows.append(torch.stack(terms) * (EARLIER_STAGES if stage else 1))
             pictures.append(torch.stack([image[0, 0], warped[0, 0].detach(), image[0, 1]]))
         return dict(zip(("similarity", "regulariser", "truth"), torch.stack(rows).sum(0), strict=False)), pictures[0]
-
-
-def _every_second(volume: Tensor) -> Tensor:
-    """As `halved`, without blurring a discontinuity."""
-    for axis, size in enumerate(volume.shape[2:], start=2):
-        volume = volume.index_select(axis, torch.arange(0, size + 1, 2, device=volume.device).clamp(max=size - 1))
-    return volume

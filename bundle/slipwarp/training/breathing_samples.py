@@ -11,6 +11,7 @@ from slipwarp.data.cohort import Patient
 from slipwarp.errors import InputError
 from slipwarp.geometry import Grid, Image
 from slipwarp.inferers import RegistrationInferer
+from slipwarp.inferers.comparison import Comparison
 from slipwarp.inferers.prediction import known_voxels
 from slipwarp.inferers.scan import Scan
 from slipwarp.kernels import sample
@@ -101,4 +102,6 @@ class BreathingSamples(Samples):
     def _align(self, patient: int, fixed: int, moving: int) -> np.ndarray:
         if self.inferer.coarse is None:
             return np.eye(4)
-        return self.inferer.coarse(self._scan(patient, fixed), self._scan(patient, moving), self.inferer.similarity)
+        return self.inferer.coarse(
+            Comparison(self._scan(patient, fixed), self._scan(patient, moving), self.inferer.similarity)
+        )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,7 +19,9 @@ _SYNTHETIC_DIAPHRAGM_MM = (12.0, 25.0)
 
 @dataclass(frozen=True)
 class Case:
-    """`landmarks` are fixed and moving points, `wall` marks those at the chest wall, and `known` holds a true field."""
+    """`landmarks` are fixed and moving points, `wall` marks those at the chest wall, `known` holds a true field, and
+    `labels` are fixed and moving maps in which `organs[i]` has the value i + 1.
+    """
 
     name: str
     fixed: Image
@@ -26,6 +29,8 @@ class Case:
     landmarks: tuple[np.ndarray, np.ndarray] | None = None
     wall: np.ndarray | None = None
     known: KnownPair | None = None
+    labels: tuple[Image, Image] | None = None
+    organs: Sequence[str] = ()
 
 
 def central_slices(image: Image, slices: Slices) -> Image:
@@ -72,3 +77,36 @@ class BreathingCases:
             yield Case(
                 f"{patient.name} synthetic {travel_mm:g} mm", pair.fixed, pair.moving, pair.landmarks(), known=pair
             )
+
+
+class OrganCases:
+    """The patients' labelled pairs, read one at a time. Patients without one are paired with each other in turn.
+
+    Args:
+        limit: take only so many pairs, spread over the list.
+    """
+
+    def __init__(self, patients: Sequence[Patient], organs: Sequence[str], limit: int | None = None) -> None:
+        self.organs, self.pairs, alone = organs, list[Pair](), []
+        for patient in patients:
+            own = [pair for pair in patient.pairs if pair.fixed.has_labels and pair.moving.has_labels]
+            self.pairs += own
+            alone += [] if own else [(patient.name, scan) for scan in patient.scans if scan.has_labels][:1]
+        self.pairs += [Pair(f"{a}__{b}", fixed, moving) for (a, fixed), (b, moving) in pairwise(alone)]
+        if not self.pairs:
+            names = ", ".join(patient.name for patient in patients[:5])
+            raise InputError(f"Cannot score {names}: two scans with labels are needed. Hold out more patients.")
+        if limit is not None and limit < len(self.pairs):
+            self.pairs = [self.pairs[index * len(self.pairs) // limit] for index in range(limit)]
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __iter__(self) -> Iterator[Case]:
+        for pair in self.pairs:
+            fixed, moving = pair.fixed.labels(self.organs), pair.moving.labels(self.organs)
+            assert fixed is not None and moving is not None
+            for value, organ in enumerate(self.organs, start=1):
+                if pair.organs is not None and organ not in pair.organs:
+                    fixed = Image(fixed.values * (fixed.values != value), fixed.grid)
+            yield Case(pair.name, pair.fixed.image(), pair.moving.image(), labels=(fixed, moving), organs=self.organs)

@@ -11,7 +11,7 @@ from monai.engines import Evaluator
 from torch import Tensor, nn
 
 from slipwarp.data.cohort import Patient
-from slipwarp.geometry import Grid, Image
+from slipwarp.geometry import Grid
 from slipwarp.inferers.organs import SPACING_MM, organ_input, organ_probabilities
 from slipwarp.inferers.prediction import known_voxels
 from slipwarp.kernels import precise
@@ -77,7 +77,7 @@ class OrganObjective(nn.Module):
 
 
 class OrganEvaluator(Evaluator):
-    """`state.metrics` gets each organ's mean Dice in percent, and `dice_error`, 100 less their mean."""
+    """`state.metrics` gets each organ's mean Dice in percent, and their `dice_mean`."""
 
     def __init__(self, patients: Sequence[Patient], head: OrganHead, device: str = "cpu") -> None:
         files = [scan for scans in labelled_files(patients) for scan in scans]
@@ -89,7 +89,7 @@ class OrganEvaluator(Evaluator):
     def _iteration(self, engine: Any, files: Any) -> dict[str, Any]:
         source = LabelledScan.read(files, self.head.organs)
         chances, grid = organ_probabilities(source.scan, self.head.eval())
-        labels = Image(source.labels.values, source.labels.grid).resampled(grid, fill=0, nearest=True).values
+        labels = source.labels.resampled(grid, fill=0, nearest=True).values
         for value in source.organ_points_mm:
             loss = DiceLoss()((chances[value - 1] > 0.5)[None, None].cpu(), (labels == value)[None, None])
             self.scores.setdefault(f"dice_{self.head.organs[value - 1]}", []).append(100 * (1 - loss.item()))
@@ -97,4 +97,4 @@ class OrganEvaluator(Evaluator):
 
     def _summarise(self) -> None:
         means = {name: float(np.mean(values)) for name, values in self.scores.items()}
-        self.state.metrics = means | {"dice_error": 100 - float(np.mean(list(means.values())))}
+        self.state.metrics = means | {"dice_mean": float(np.mean(list(means.values())))}

@@ -11,8 +11,6 @@ from slipwarp.data.cohort import Patient, find_patients, split_patients
 from slipwarp.data.outputs import staged
 from slipwarp.synthesis import Phantom
 
-_PHANTOMS, _PHANTOM_SPACING_MM = 5, 2.5
-
 
 class Cohort:
     """`training` and `validation` patients, split by patient.
@@ -29,7 +27,7 @@ class Cohort:
         held_out: float | Sequence[str] | None = 0.2,
         label_values: Any = None,
     ) -> None:
-        source = write_phantoms(Path(output_dir) / "phantoms") if dataset_dir is None else dataset_dir
+        source = write_phantoms(Path(str(output_dir)) / "phantoms") if dataset_dir is None else dataset_dir
         patients = find_patients(source, label_values=label_values)
         self.training: Sequence[Patient]
         self.training, self.validation = ([], patients) if held_out is None else split_patients(patients, held_out)
@@ -38,7 +36,7 @@ class Cohort:
             self.validation = self.training
 
 
-def write_phantoms(folder: Path, count: int = _PHANTOMS) -> Path:
+def write_phantoms(folder: Path, count: int = 5, spacing_mm: float = 2.5) -> Path:
     """A folder for each patient, with two phases and their landmarks and labels."""
     for seed in range(count):
         names = [f"{phase}{ending}" for ending in (".csv", "_labels.nii.gz", ".nii.gz") for phase in ("00", "50")]
@@ -46,7 +44,7 @@ def write_phantoms(folder: Path, count: int = _PHANTOMS) -> Path:
         if (patient / names[-1]).exists():
             continue
         phantom = Phantom(seed + 1, diaphragm_mm=12 + 4 * seed)
-        pair = phantom.pair(_PHANTOM_SPACING_MM)
+        pair = phantom.pair(spacing_mm)
         with staged(patient, names) as scratch:
             for phase, scan, field, points in zip(
                 ("00", "50"), (pair.fixed, pair.moving), (pair.truth, None), pair.landmarks(), strict=True

@@ -30,11 +30,12 @@ def tilted(
     sizes: tuple[float, float] = (0.88, 1.2),
     stretch: float = 0.07,
     mirror: bool = True,
+    turn: float = 0.08,
 ) -> Grid:
     """Turned, scaled and perhaps mirrored about its centre, which makes a new patient of an old one."""
     scale = random.uniform(*sizes) * random.uniform(1 - stretch, 1 + stretch, 3)
     scale[0] *= random.choice([-1, 1]) if mirror else 1
     transform = np.eye(4)
-    transform[:3, :3] = Rotation.from_rotvec(random.normal(0, 0.08, 3)).as_matrix() * scale
+    transform[:3, :3] = Rotation.from_rotvec(random.normal(0, turn, 3)).as_matrix() * scale
     transform[:3, 3] = grid.centre_mm - transform[:3, :3] @ grid.centre_mm
     return grid.moved(transform)

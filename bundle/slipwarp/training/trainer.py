@@ -2,25 +2,24 @@
 
 import math
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from ignite.engine import Events
-from monai.engines import Trainer
+from monai.engines import Evaluator, Trainer
 from torch import nn
 from torch.utils.data import DataLoader
 
 from slipwarp.data.outputs import check_writable, staged
 from slipwarp.errors import InputError
-from slipwarp.training.evaluator import RegistrationEvaluator
 from slipwarp.training.samples import Sample, Samples
 from slipwarp.weights import shipped, with_weights
 
 BEST, LAST = "model.pt", "last.pt"
 _CHECKPOINT_VERSION = 1
 _WARM_UP_STEPS = 50
+_KEY_METRICS = {"error_mm": 1, "dice_mean": -1, "correlation": -1}  # With the sign that makes lower better.
 
 
 class RegistrationTrainer(Trainer):
@@ -30,7 +29,7 @@ class RegistrationTrainer(Trainer):
 
     Args:
         objective: takes the network and a batch; gives named terms to add up, and volumes for a picture.
-        key_metrics: of the evaluator. The first that it reports picks the best epoch, lower being better.
+        evaluator: its landmark error picks the best epoch, or else its Dice, or else its correlation.
         anneal: warm the learning rate up, then lower it along a cosine. Otherwise it is constant.
         clip: the most that the gradient's norm may be, or None.
         amp: run convolutions in bfloat16. None does so where the hardware has it.
@@ -42,7 +41,7 @@ class RegistrationTrainer(Trainer):
         network: nn.Module,
         objective: nn.Module,
         samples: Samples,
-        evaluator: RegistrationEvaluator,
+        evaluator: Evaluator,
         output_dir: str,
         epochs: int,
         steps_per_epoch: int = 100,
@@ -50,7 +49,6 @@ class RegistrationTrainer(Trainer):
         learning_rate: float = 1e-3,
         anneal: bool = True,
         clip: float | None = 1.0,
-        key_metrics: Sequence[str] = ("error_mm", "dice_error", "mismatch"),
         amp: bool | None = None,
         weights: str | None = None,
         workers: int = 0,
@@ -58,7 +56,7 @@ class RegistrationTrainer(Trainer):
     ) -> None:
         super().__init__(device, epochs, [], epoch_length=steps_per_epoch, decollate=False)
         self.network, self.objective, self.samples, self.evaluator = network, objective, samples, evaluator
-        self.folder, self.weights, self.key_metrics = Path(output_dir), weights, key_metrics
+        self.folder, self.weights = Path(str(output_dir)), weights
         self.batch_size, self.workers, self.clip = batch_size, workers, clip
         self.learning_rate, self.anneal = learning_rate, anneal
         self.bfloat16 = _has_bfloat16(self.state.device) if amp is None else amp
@@ -68,16 +66,8 @@ class RegistrationTrainer(Trainer):
     def run(self) -> None:  # type: ignore[override]
         from torch.utils.tensorboard import SummaryWriter
 
-        if self.folder.resolve().is_relative_to(shipped("")):
-            raise InputError(
-                f"Cannot train into {self.folder}: it holds the shipped weights. Choose another output_dir."
-            )
-        check_writable(self.folder, [BEST, LAST], [] if self.weights is None else [Path(self.weights)])
         resuming = (self.folder / LAST).exists()
-        if not resuming and (self.folder / BEST).exists():
-            raise InputError(
-                f"Cannot train into {self.folder}: it holds another run's {BEST}. Choose another output_dir."
-            )
+        check_output_dir(self.folder, self.weights, resuming)
         if self.weights is not None:
             with_weights(self.network, self.weights)
         self.network.to(self.state.device)
@@ -127,23 +117,23 @@ class RegistrationTrainer(Trainer):
     def _finish_epoch(self) -> None:
         self.evaluator.run(self.state.epoch)
         metrics, step = self.evaluator.state.metrics, self.state.iteration
-        key = next(name for name in self.key_metrics if name in metrics)
+        key = next(name for name in _KEY_METRICS if name in metrics)
         for name, value in metrics.items():
             self.log.add_scalar(f"validation/{name}", value, step)
         if self.state.output is not None:
             volumes = self.state.output["picture"].float().cpu()
             coronal = torch.cat(volumes[:, :, volumes.shape[2] // 2].flip(1).unbind(), dim=1)
             self.log.add_image("input, output, target", (coronal[None].clamp(-1, 0.5) + 1) / 1.5, step)
-        improved, self.best = metrics[key] < self.best, min(metrics[key], self.best)
+        score = _KEY_METRICS[key] * metrics[key]
+        improved, self.best = score < self.best, min(score, self.best)
         weights = {name: tensor.cpu() for name, tensor in self.network.state_dict().items()}
         state = {"version": _CHECKPOINT_VERSION, "network": weights, "optimizer": self.optimizer.state_dict()}
-        state |= {"step": step, "best": self.best}
-        # In this order, a kill between the two only repeats the epoch.
-        for name, content in (
-            [(BEST, weights)] * (improved and step > 0) + [(LAST, state)] + [(BEST, weights)] * (step == 0)
-        ):
-            with staged(self.folder, [name]) as scratch, (scratch / name).open("wb") as stream:
-                torch.save(content, stream)
+        # In this order, a kill between the two only repeats the epoch, and model.pt never stands alone.
+        if improved and step > 0:
+            save_checkpoint(weights, self.folder / BEST)
+        save_checkpoint(state | {"step": step, "best": self.best}, self.folder / LAST)
+        if step == 0:
+            save_checkpoint(weights, self.folder / BEST)
         progress = f"step {step} of {self._steps()}, {(time.perf_counter() - self._began) / 60:.1f} min"
         print(
             f"{progress}: validation {key} {metrics[key]:.3f}{' (best)' * improved}",
@@ -169,6 +159,19 @@ class RegistrationTrainer(Trainer):
             state["best"],
         )
         print(f"Resuming from step {state['step']} in {path}.")
+
+
+def check_output_dir(folder: Path, weights: str | None, resuming: bool) -> None:
+    if folder.resolve().is_relative_to(shipped("")):
+        raise InputError(f"Cannot train into {folder}: it holds the shipped weights. Choose another output_dir.")
+    check_writable(folder, [BEST, LAST], [] if weights is None else [Path(weights)])
+    if not resuming and (folder / BEST).exists():
+        raise InputError(f"Cannot train into {folder}: it holds another run's {BEST}. Choose another output_dir.")
+
+
+def save_checkpoint(content: dict[str, Any], path: Path) -> None:
+    with staged(path.parent, [path.name]) as scratch, (scratch / path.name).open("wb") as stream:
+        torch.save(content, stream)
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -1,0 +1,83 @@
+"""Lets organ maps guide coarse alignment, the blocks and refinement."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slipwarp.anatomy.masks import large_parts
+from slipwarp.geometry import Grid, Image
+from slipwarp.geometry.resampling import rescale
+from slipwarp.inferers.motion import Motion
+from slipwarp.inferers.organs import SPACING_MM, organ_probabilities
+from slipwarp.inferers.scan import Maps, Scan
+from slipwarp.kernels import blur
+from slipwarp.metrics import pattern_correlation
+from slipwarp.networks import OrganHead
+
+_BONE_HU = 220.0
+
+
+class OrganGuidance:
+    """Gives each scan soft maps of the organs, the body and bone, and says how much they count.
+
+    Maps can be wrong, so the more the two images agree, as within one patient, the less they count.
+
+    Args:
+        organs: in the order of the organ head's channels, and of the values 1, 2, ... in a label map.
+        weights: of each map's squared difference, beside the similarity. Those not named get "other".
+        agreement: the local correlations between which the weights fall to `within_patient` times their value.
+    """
+
+    def __init__(
+        self,
+        organs: Sequence[str],
+        weights: Mapping[str, float],
+        agreement: tuple[float, float] = (0.5, 0.65),
+        within_patient: float = 0.1,
+    ) -> None:
+        self.organs, self.weights, self.agreement, self.within_patient = organs, weights, agreement, within_patient
+
+    def with_maps(self, scan: Scan, head: OrganHead | None, labels: Image | None = None) -> Scan:
+        """Organs that `labels` has are taken from it, and the others from the head."""
+        grid = scan.image.grid.respaced(SPACING_MM)
+        organs = scan.image.values.new_zeros(len(self.organs), *grid.shape)
+        if head is not None and scan.hounsfield:
+            organs = torch.stack([_without_specks(chances) for chances in organ_probabilities(scan, head)[0]])
+            if "lung" in self.organs and scan.lungs is not None:
+                # Thresholds outline a lung better than the head, which in turn tells it from bowel gas.
+                found, dark = organs[self.organs.index("lung")], scan.lungs.rescaled(grid).values
+                if (found * dark).sum() > 0.3 * dark.sum():
+                    found.clamp_(min=dark)
+        if labels is not None:
+            given = label_maps(labels, len(self.organs), grid)
+            organs = torch.where(given.amax((1, 2, 3), keepdim=True) > 0, given, organs)
+        bone = torch.sigmoid((scan.image.values - _BONE_HU) / 30) * scan.hounsfield
+        body = scan.body.rescaled(grid).values
+        return replace(
+            scan, maps=Maps(torch.cat([organs, torch.stack([body, body * rescale(bone, scan.image.grid, grid)])]), grid)
+        )
+
+    def map_weights(self) -> Tensor:
+        return torch.tensor(
+            [self.weights.get(name, self.weights["other"]) for name in (*self.organs, "body", "bone")]
+        ).float()
+
+    def strength(self, fixed: Scan, moving: Scan, motion: Motion) -> float:
+        small = fixed.image.coarsened(4.0)
+        correlation = pattern_correlation(motion.field(small, None), small, moving.image, fixed.body)
+        return float(np.exp(np.interp(correlation, self.agreement, [0, np.log(max(self.within_patient, 1e-6))])))
+
+
+def label_maps(labels: Image, count: int, grid: Grid) -> Tensor:
+    """(count, *grid.shape): each voxel's share of the values 1 to `count`."""
+    fine = grid.resized(2 * np.array(grid.shape))
+    values = labels.resampled(fine, fill=0, nearest=True).values
+    return torch.stack([rescale(values == value, fine, grid) for value in range(1, count + 1)])
+
+
+def _without_specks(chances: Tensor) -> Tensor:
+    kept = large_parts((chances > 0.3).cpu(), share=0.2).to(chances.device)
+    return chances * (blur(kept, 1.0) > 0.03)

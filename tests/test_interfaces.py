@@ -1,0 +1,150 @@
+"""The command line, the Python call and the bundle: one pipeline, clear errors, and whole outputs."""
+
+import errno
+import json
+import shutil
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from monai.transforms import LoadImage
+from tests.workflows import bundle, configs, python
+from torch.testing import assert_close
+
+import slipwarp
+from slipwarp import InputError, cli
+from slipwarp.data import read_field, read_image
+from slipwarp.metrics import landmark_errors_mm
+from slipwarp.result import FILES
+from slipwarp.weights import shipped
+
+
+@pytest.fixture(scope="module")
+def result(breath_files):
+    return slipwarp.register(*breath_files)
+
+
+def record(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def test_the_defaults_pick_the_lung_model_and_end_under_a_millimetre(result, breath):
+    assert result.settings["model"] == "lung"
+    assert landmark_errors_mm(result.field, *breath.landmarks()).mean() < 1
+
+
+def test_the_command_gives_the_python_calls_field_in_a_folder_named_like_a_number(result, breath_files, tmp_path):
+    done = python("-m", "slipwarp", "register", *breath_files, "001", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "") and "Model lung" in done.stdout
+    assert sorted(path.name for path in (tmp_path / "001").iterdir()) == sorted(FILES)
+    assert torch.equal(read_field(tmp_path / "001/field.nii.gz").vectors_mm, result.field.vectors_mm)
+    assert record(tmp_path / "001")["format_version"] == 1
+    assert record(tmp_path / "001")["quality"] == pytest.approx(result.quality, abs=1e-4)
+
+
+@pytest.mark.parametrize("model", ["lung", "body"])
+def test_the_bundle_takes_a_yaml_overlay_and_gives_the_python_calls_field(model, breath_files, tmp_path):
+    overlay = tmp_path / "mine.yaml"
+    overlay.write_text("regulariser::terms::total_variation::weight: 0.5\n")
+    arguments = "--fixed", breath_files[0], "--moving", breath_files[1], "--output_dir", tmp_path
+    done = bundle("inference", [*configs(model, "inference", "fast"), str(overlay)], *arguments, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    expected = slipwarp.register(*breath_files, model, "fast", overlays=overlay)
+    assert torch.equal(read_field(tmp_path / "field.nii.gz").vectors_mm, expected.field.vectors_mm)
+    assert record(tmp_path)["settings"] == expected.settings
+    assert expected.settings["inferer"]["refinement"]["regulariser"]["weights"]["total_variation"] == 0.5
+
+
+def test_images_in_memory_give_the_files_field(result, breath_files):
+    import itk
+
+    for load in (nib.load, LoadImage(ensure_channel_first=True), lambda path: itk.imread(str(path))):
+        field = slipwarp.register(*map(load, breath_files)).field
+        assert (field.vectors_mm - result.field.vectors_mm).abs().max() < 0.1
+
+
+def test_the_progress_bar_shows_on_request_only(breath_files, capfd):
+    for progress in (False, True):
+        slipwarp.register(*breath_files, preset="fast", progress=progress)
+        assert ("Refining" in capfd.readouterr().err) == progress
+
+
+def test_saved_blocks_add_up_to_the_field(breath_files, tmp_path):
+    result = slipwarp.register(*breath_files, "body", "fast", save_blocks=True)
+    result.save(tmp_path)
+    names = "coarse", "affine", "thorax", "abdomen", "wholebody", "refinement"
+    total = sum(read_field(tmp_path / f"field_{name}.nii.gz").vectors_mm for name in names)
+    assert_close(total, result.field.vectors_mm, atol=1e-4, rtol=0)
+    assert torch.equal(read_image(tmp_path / "warped_refinement.nii.gz").values, result.warped.values)
+
+
+@pytest.mark.parametrize("interface", ["command", "bundle"])
+def test_bad_input_ends_in_one_line_and_a_failing_status(interface, breath_files, tmp_path):
+    bad = tmp_path / "holes.nii.gz"
+    nib.save(nib.Nifti1Image(np.full((8, 8, 8), np.nan, np.float32), np.eye(4)), bad)
+    if interface == "command":
+        done = python("-m", "slipwarp", "register", breath_files[0], bad, tmp_path / "out")
+        assert done.stderr.count("\n") == 1
+    else:
+        done = bundle(
+            "inference", configs("lung", "inference"), "--fixed", breath_files[0], "--moving", bad, cwd=tmp_path
+        )
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1].startswith(f"slipwarp: Cannot use {bad}: 512 of its values are NaN")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"preset": "quick"}, "no preset 'quick'"),
+        ({"model": "brain"}, "no model 'brain'"),
+        ({"devise": "cpu"}, "no option 'devise'. Did you mean 'device'"),
+        ({"device": "abacus"}, "device 'abacus'"),
+        ({"stop_after": "lunch"}, "stop_after must be"),
+        ({"similarity::sigmaa": 2}, "sigmaa"),
+        ({"overlays": "nowhere.yaml"}, "nowhere.yaml"),
+        ({"weights": "nowhere.pt"}, "nowhere.pt: there is no such file"),
+        ({"weights": shipped("lung/paper.pt")}, "do not fit"),
+        ({"weights": __file__}, "damaged"),
+    ],
+)
+def test_a_wrong_option_is_named(breath_files, options, message):
+    with pytest.raises(InputError, match=message):
+        slipwarp.register(*breath_files, **options)
+
+
+@pytest.mark.parametrize("model", ["auto", "lung"])
+def test_an_input_is_never_overwritten(breath_files, tmp_path, model):
+    moving = shutil.copy(breath_files[1], tmp_path / "warped.nii.gz")
+    with pytest.raises(InputError, match="one of the inputs"):
+        cli.register(str(breath_files[0]), str(moving), str(tmp_path), model=model)
+    with pytest.raises(InputError, match="one of the inputs"):
+        slipwarp.register(breath_files[0], moving, model, "network").save(tmp_path)
+    assert moving.read_bytes() == breath_files[1].read_bytes()
+
+
+def test_a_full_disk_leaves_the_earlier_result_as_it_was(result, tmp_path, monkeypatch):
+    for name in FILES:
+        (tmp_path / name).write_text("earlier")
+
+    def fail(image, path):
+        path.write_text("half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("slipwarp.result.write_image", fail)
+    with pytest.raises(InputError, match="No space left"):
+        result.save(tmp_path)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == dict.fromkeys(FILES, "earlier")
+
+
+def test_help_does_not_load_torch():
+    done = python("-X", "importtime", "-m", "slipwarp", "register", "--help")
+    assert "--preset" in done.stderr + done.stdout and " torch\n" not in done.stderr
+
+
+def test_the_demo_prints_the_error_before_and_after(tmp_path, capsys):
+    cli.demo(str(tmp_path), "network")
+    words = capsys.readouterr().out.split("Error in the lungs: ")[1].split()
+    assert float(words[0]) > 5 and float(words[3]) < 1
