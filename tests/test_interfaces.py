@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import slipwarp
 from slipwarp import InputError, cli
-from slipwarp.data import read_field, read_image
+from slipwarp.data import read_field, read_image, write_image
 from slipwarp.metrics import landmark_errors_mm
 from slipwarp.result import FILES
 from slipwarp.weights import shipped
@@ -104,6 +104,7 @@ def test_bad_input_ends_in_one_line_and_a_failing_status(interface, breath_files
         ({"device": "abacus"}, "device 'abacus'"),
         ({"stop_after": "lunch"}, "stop_after must be"),
         ({"similarity::sigmaa": 2}, "sigmaa"),
+        ({"levels": [{"spacing": 2, "steps": 5}]}, "needs spacing_mm"),
         ({"overlays": "nowhere.yaml"}, "nowhere.yaml"),
         ({"weights": "nowhere.pt"}, "nowhere.pt: there is no such file"),
         ({"weights": shipped("lung/paper.pt")}, "do not fit"),
@@ -148,3 +149,18 @@ def test_the_demo_prints_the_error_before_and_after(tmp_path, capsys):
     cli.demo(str(tmp_path), "network")
     words = capsys.readouterr().out.split("Error in the lungs: ")[1].split()
     assert float(words[0]) > 5 and float(words[3]) < 1
+
+
+def test_the_file_of_an_image_in_memory_is_not_overwritten_either(breath_files, tmp_path):
+    moving = nib.load(shutil.copy(breath_files[1], tmp_path / "warped.nii.gz"))
+    with pytest.raises(InputError, match="one of the inputs"):
+        slipwarp.register(breath_files[0], moving, preset="network").save(tmp_path)
+
+
+def test_scans_that_share_no_anatomy_are_reported_as_failed(breath, result, tmp_path):
+    paths = [str(tmp_path / name) for name in ("abdomen.nii", "chest.nii")]
+    for slices, path in zip((slice(0, 12), slice(45, 70)), paths, strict=True):
+        write_image(breath.fixed.cropped((slices, slice(None), slice(None))), path)
+    with pytest.raises(InputError, match="failed"):
+        cli.register(*paths, str(tmp_path / "out"))
+    assert record(tmp_path / "out")["failure"] and result.failure is None

@@ -1,5 +1,6 @@
 """`slipwarp.register`."""
 
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -45,7 +46,10 @@ def register(
     sources |= {"fixed_labels": fixed_labels, "moving_labels": moving_labels}
     if model != "auto":
         return build_pipeline(model, preset, overlays, overrides)(fixed, moving, **sources)
+    began = time.perf_counter()
     scans = read_image(fixed, "fixed scan"), read_image(moving, "moving scan")
     chest = fixed_labels is None and moving_labels is None and (lung_mask is not None or all(map(is_chest_scan, scans)))
+    spent = time.perf_counter() - began
     result = build_pipeline("lung" if chest else "body", preset, overlays, overrides)(*scans, **sources)
-    return replace(result, input_paths=result.input_paths + paths(fixed, moving))
+    seconds = result.seconds | {key: result.seconds[key] + spent for key in ("read", "total")}
+    return replace(result, seconds=seconds, input_paths=result.input_paths + paths(fixed, moving))

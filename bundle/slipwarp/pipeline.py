@@ -6,14 +6,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from slipwarp.data import ImageSource, read_image, read_transform
-from slipwarp.data.images import is_path
+from slipwarp.data.images import path_of
 from slipwarp.data.labels import LabelValues, read_labels
 from slipwarp.data.outputs import check_writable
+from slipwarp.describing import described
 from slipwarp.errors import InputError
 from slipwarp.geometry import Field, Image
 from slipwarp.inferers import RegistrationInferer
@@ -45,7 +45,7 @@ class Pipeline:
     ) -> None:
         self.inferer, self.device, self.network = inferer, _usable(device), None
         self.label_values, self.save_blocks = label_values, save_blocks
-        self.settings = {"model": model, "preset": preset, "device": str(self.device), "inferer": _described(inferer)}
+        self.settings = {"model": model, "preset": preset, "device": str(self.device), "inferer": described(inferer)}
         if inferer.prediction is not None:
             if network is None or weights is None:
                 raise InputError("This preset needs a network and its weights. --preset refine needs neither.")
@@ -86,20 +86,23 @@ class Pipeline:
         save_and_report(self(fixed, moving, **options), str(output_dir))
 
     def _read(self, source: ImageSource, name: str) -> Image:
-        if name.endswith("labels") and is_path(source) and self.inferer.guidance is not None:
-            image = read_labels(Path(source).expanduser(), self.inferer.guidance.organs, self.label_values)
+        if name.endswith("labels") and self.inferer.guidance is not None:
+            image = read_labels(source, self.inferer.guidance.organs, self.label_values)
         else:
             image = read_image(source, name.replace("_", " ") if "_" in name else f"{name} scan")
         return Image(image.values.to(self.device), image.grid, image.name)
 
 
 def save_and_report(result: Result, out_dir: str | os.PathLike[str]) -> None:
+    """A failed result is saved too, for inspection, and then ends the command."""
     result.save(out_dir)
     print(f"{result}\nWrote {', '.join(FILES)} to {out_dir}")
+    if result.failure:
+        raise InputError(f"Registering {result.moving.name} to {result.fixed.name} failed: {result.failure}.")
 
 
 def paths(*sources: Any) -> tuple[Path, ...]:
-    return tuple(Path(source).expanduser().absolute() for source in sources if is_path(source))
+    return tuple(path for source in sources if (path := path_of(source)))
 
 
 def _usable(device: str) -> torch.device:
@@ -107,16 +110,3 @@ def _usable(device: str) -> torch.device:
         return torch.zeros(1, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise InputError(f"Cannot use the device {device!r}: {str(error).splitlines()[0]}") from error
-
-
-def _described(part: Any) -> Any:
-    """A component's class and options as JSON. Read from the objects, it is the same for every interface."""
-    if isinstance(part, str | int | float | None):
-        return part
-    if isinstance(part, list | tuple | np.ndarray):
-        return [_described(item) for item in (part.tolist() if isinstance(part, np.ndarray) else part)]
-    if isinstance(part, dict | nn.ModuleDict):
-        return {str(key): _described(value) for key, value in part.items()}
-    options = getattr(part, "__dict__", {}) | dict(part.named_children() if isinstance(part, nn.Module) else ())
-    public = {key: value for key, value in options.items() if key[0] != "_" and key not in ("training", "progress")}
-    return {"type": type(part).__name__, **_described(public)}

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import slipwarp
-from slipwarp.anatomy import why_not_hounsfield
+from slipwarp.anatomy import kind_of
 from slipwarp.data import write_field, write_image
 from slipwarp.data.outputs import check_writable, staged
 from slipwarp.geometry import Field, Image
@@ -25,7 +25,7 @@ FILES = ("field.nii.gz", "warped.nii.gz", "result.json")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """`field` takes fixed points to moving points. `warped` and `quality` are computed on first use."""
+    """`field` takes fixed points to moving points. `warped`, `quality` and `failure` are computed on first use."""
 
     fixed: Image
     moving: Image
@@ -52,6 +52,11 @@ class Result:
         figures = jacobian_figures(self.field, self.fixed, scan.body, scan.lungs)
         return {"correlation_before": before, "correlation_after": after, **figures}
 
+    @cached_property
+    def failure(self) -> str | None:
+        """Why the field should not be used, or None."""
+        return self.estimate.failure()
+
     def save(self, out_dir: str | os.PathLike[str]) -> None:
         """Write `field.nii.gz`, `warped.nii.gz` and `result.json`: all of them whole, or none."""
         folder = Path(out_dir).expanduser()
@@ -71,7 +76,7 @@ class Result:
             writing.result()
 
     def _through(self, field: Field) -> Image:
-        return field.warp(self.moving, "other" if why_not_hounsfield(self.moving.values) else "ct")
+        return field.warp(self.moving, kind_of(self.moving))
 
     def _write(self, warped: Image, path: Path) -> None:
         """CT that came as int16 goes out as int16: rounding costs under 1 HU, and halves the file."""
@@ -84,6 +89,7 @@ class Result:
             "slipwarp_version": slipwarp.__version__,
             "fixed": self.fixed.name,
             "moving": self.moving.name,
+            "failure": self.failure,
             "files": files,
             "settings": self.settings,
             "affine_lps_mm": self.estimate.affine.tolist(),
@@ -92,8 +98,8 @@ class Result:
         }
 
     def __str__(self) -> str:
-        quality = self.quality
+        quality, outcome = self.quality, "Failed" if self.failure else "Registered"
         return (
-            f"Registered in {self.seconds['total']:.1f} s. Correlation {quality['correlation_before']:.2f} -> "
+            f"{outcome} in {self.seconds['total']:.1f} s. Correlation {quality['correlation_before']:.2f} -> "
             f"{quality['correlation_after']:.2f}; folding off the chest wall {quality['folding_off_wall_pct']:.2f} %."
         )

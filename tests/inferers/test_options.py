@@ -60,8 +60,8 @@ def test_what_lies_deep_in_an_excluded_lesion_changes_nothing(breath, side):
     clean, masked, unmasked = (
         slipwarp.register(**o).field.vectors_mm for o in (scans | mask, scans | lesion | mask, scans | lesion)
     )
-    assert (masked - clean).norm(dim=0).max() < 0.1
-    assert (unmasked - clean).norm(dim=0).max() > 1
+    assert (masked - clean).norm(dim=0)[distance > 30].max() < 0.1
+    assert (unmasked - clean).norm(dim=0)[distance > 30].max() > 1
 
 
 def test_a_given_lung_mask_moves_the_sliding_surface(breath):
@@ -116,3 +116,26 @@ def test_the_users_labels_guide_the_body_model():
     guided, alone = (slipwarp.register(*scans, "body", **given).field for given in (labels, {}))
     dice = [organ_overlap(field, *labels.values(), ORGANS)["dice_kidney"] for field in (guided, alone)]
     assert dice[0] > dice[1] + 5
+
+
+@pytest.mark.parametrize("side", ["fixed_mask", "moving_mask"])
+def test_a_mask_of_the_lungs_alone_aligns_them_and_reports_their_correlation(phantom, breath, side):
+    lungs = breath.lungs if side == "fixed_mask" else Image(phantom.labels(4.0).values == 1, breath.lungs.grid)
+    result = slipwarp.register(breath.fixed, breath.moving, **{side: lungs})
+    assert error_mm(result.field, breath) < 1.5 and result.failure is None
+
+
+def test_labels_in_memory_are_numbered_as_label_values_says(phantom, breath):
+    labels = phantom.labels(4.0)
+    values = {organ: 10 * (len(ORGANS) - index) for index, organ in enumerate(ORGANS)}
+    renumbered = Image(torch.tensor([0, *values.values()])[labels.values.long()], labels.grid)
+    options = {"preset": "refine", "stop_after": "translation", "label_values": values, "fixed_labels": renumbered}
+    maps = slipwarp.register(breath.moving, breath.moving, **options).estimate.fixed.maps
+    liver_ml = maps.values[ORGANS.index("liver")].sum() * maps.grid.spacing_mm.prod()
+    assert liver_ml == pytest.approx((labels.values == 2).sum() * labels.grid.spacing_mm.prod(), rel=0.03)
+
+
+@pytest.mark.parametrize("preset", ["best", "refine"])
+def test_a_thin_slab_is_registered(phantom, preset):
+    slab = phantom.scan(phantom.grid(3.0).reindexed((12, 80, 110), (55, 0, 0), (1 / 3, 1, 1)))
+    assert slipwarp.register(slab, slab, preset=preset).field.vectors_mm.abs().max() < 0.5

@@ -6,6 +6,7 @@ from scipy import stats
 from tests.workflows import parsed
 
 import slipwarp
+from slipwarp.losses import DiceLoss
 from slipwarp.training import OrganObjective
 from slipwarp.training.tables import write_tables
 from slipwarp.weights import shipped
@@ -78,3 +79,16 @@ def test_evaluation_compares_with_another_runs_table(cohort, tmp_path):
     summary = table(tmp_path / "ours/summary.csv")
     assert float(summary["dice_liver"]["mean"]) > float(summary["dice_liver"]["other_mean"])
     assert summary["dice_liver"]["p_value"] and summary["hd95_liver_mm"]["sd"] and summary["dice_liver_before"]
+
+
+def test_the_blocks_dice_is_zero_for_equal_soft_maps():
+    soft = torch.full((1, 1, 4, 4, 4), 0.5)
+    assert (DiceLoss(squared=True)(soft, soft), DiceLoss()(soft, soft)) == (0, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("model", "keys"), [("body", ("organs", "block_network", "blocks", "guidance", "coarse")), ("lung", ())]
+)
+def test_training_and_inference_configs_describe_one_network(model, keys):
+    training, inference = parsed(model, "train"), parsed(model, "inference")
+    assert all(training[key] == inference[key] for key in ("network_def", "prediction", *keys))

@@ -1,4 +1,5 @@
 import csv
+import pickle
 import shutil
 
 import pytest
@@ -101,3 +102,15 @@ def test_evaluation_writes_each_case_and_the_mean_and_keeps_names_as_text(cohort
     assert means["error_mm"] == pytest.approx(sum(errors) / 3, abs=1e-3)
     assert {"error_snapped_mm", "folding_pct", "seconds"} <= means.keys()
     assert sum(row["case"].startswith("'=1+1") for row in cases) == 1
+
+
+def test_a_folder_from_a_run_with_other_settings_is_not_resumed(trainer):
+    trainer(epochs=1).run()
+    for change in ({"held_out": ["phantom1"]}, {"regulariser__terms__discontinuity__weight": 1}):
+        with pytest.raises(InputError, match="other data or settings"):
+            trainer(**change).run()
+
+
+def test_samples_survive_being_sent_to_a_spawned_worker(trainer):
+    samples = trainer().samples
+    assert torch.equal(samples[0]["image"], pickle.loads(pickle.dumps(samples))[0]["image"])

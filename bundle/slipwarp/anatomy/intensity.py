@@ -2,6 +2,9 @@
 
 from torch import Tensor
 
+from slipwarp.geometry.field import Kind
+from slipwarp.geometry.image import Image
+
 TISSUE_HU = -500.0
 """Halfway between air and water: where the skin and the pleura are taken to lie."""
 
@@ -19,5 +22,10 @@ def why_not_hounsfield(values: Tensor) -> str | None:
     if share(900, 1150) > max(0.02, 3 * share(-1100, -100)):
         return "it has no air or fat, and much of it is near 1024, as if that had been added"
     if share(-1100, -50) < 1e-3:
-        return "it has no negative values for air or fat"
+        return "it has no negative values for air or fat, as with MR, PET, or CT cropped to within an organ"
     return None
+
+
+def kind_of(scan: Image) -> Kind:
+    """For `Field.warp`, which fills CT with air and anything else with 0."""
+    return "other" if why_not_hounsfield(scan.values) else "ct"

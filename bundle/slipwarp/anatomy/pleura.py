@@ -1,11 +1,10 @@
 """Where the lung ends, and where it may slide."""
 
-import torch
 from torch import Tensor
 
 from slipwarp.anatomy.intensity import TISSUE_HU
 from slipwarp.geometry import Image
-from slipwarp.kernels import blur
+from slipwarp.kernels import blur, central_differences
 
 _SEARCH_MM = 3.0
 
@@ -19,4 +18,5 @@ def inside_pleura(ct: Image, lungs: Image) -> Tensor:
 def surface_normals(mask: Image, sigma_mm: float) -> Tensor:
     """The smoothed mask's gradient in 1/mm, (3, X, Y, Z): along the normal, and as long as the area per volume."""
     spacing_mm = mask.grid.spacing_mm
-    return torch.stack(torch.gradient(blur(mask.values, sigma_mm / spacing_mm), spacing=spacing_mm.tolist()))
+    slopes = central_differences(blur(mask.values, sigma_mm / spacing_mm))
+    return slopes / slopes.new_tensor(spacing_mm.tolist()).view(3, 1, 1, 1)

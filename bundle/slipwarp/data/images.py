@@ -31,6 +31,15 @@ def is_path(source: object) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
+def path_of(source: ImageSource) -> Path | None:
+    """The file that an image is, or was loaded from."""
+    if isinstance(source, MetaTensor):
+        source = source.meta.get("filename_or_obj")
+    elif isinstance(source, nib.spatialimages.SpatialImage):
+        source = source.get_filename()
+    return Path(source).expanduser().absolute() if is_path(source) else None
+
+
 def read_image(source: ImageSource, role: str = "image") -> Image:
     """A 3D image with finite values. `role` names it in errors when it has no path."""
     name = str(source) if is_path(source) else source.name if isinstance(source, Image) else f"the {role}"

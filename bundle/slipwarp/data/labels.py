@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import torch
 
 from slipwarp.data import nifti
-from slipwarp.data.images import naming, read_image
+from slipwarp.data.images import ImageSource, is_path, naming, path_of, read_image
 from slipwarp.data.layouts.files import is_volume, stem, visible
 from slipwarp.data.layouts.totalsegmentator_classes import VERSIONS
 from slipwarp.errors import InputError
@@ -28,14 +28,15 @@ _WAY_OUT = 'set label_values to "totalsegmentator_v1", "totalsegmentator_v2" or 
 _PART = re.compile(r"left|right|upper|middle|lower|lobe|cyst|myocardium|atrium|ventricle|m(axim|edi|inim)u|[ctls]?\d+")
 
 
-def read_labels(path: Path, organs: Sequence[str] = ORGANS, label_values: LabelValues = None) -> Image:
-    """uint8 on the file's own grid: i + 1 for organs[i], and 0 for anything else. `path` is a file or a folder."""
+def read_labels(source: ImageSource, organs: Sequence[str] = ORGANS, label_values: LabelValues = None) -> Image:
+    """uint8 on the file's own grid: i + 1 for organs[i], and 0 for anything else. `source` may be a folder."""
     if isinstance(organs, str) or len(organs) > 255:
         raise InputError(f"The organs must be a list of at most 255 names, not {organs!r}.")
-    with naming(str(path)):
-        if path.is_dir():
+    path = path_of(source)
+    with naming(str(source) if is_path(source) else "the labels"):
+        if path and path.is_dir():
             return _from_masks(path, organs)
-        image = read_image(path)
+        image = read_image(source, "labels")
         values = image.values
         fractional = values.is_floating_point() and values.frac().any()
         if fractional or values.min().item() < 0 or values.max().item() >= 2**16:
@@ -43,7 +44,7 @@ def read_labels(path: Path, organs: Sequence[str] = ORGANS, label_values: LabelV
         values = values.int()
         names = given_names(label_values)
         if not isinstance(label_values, Mapping):
-            names = _header_names(path) or names or _unstated_names(values)
+            names = (_header_names(path) if path and path.is_file() else ()) or names or _unstated_names(values)
         table = torch.zeros(2**16, dtype=torch.uint8)
         for label, members in enumerate(_members(organs, [name for _, name in names]), 1):
             table[[names[i][0] for i in members]] = label

@@ -1,12 +1,15 @@
 """Translation, rigid and affine alignment."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
+from slipwarp.anatomy import Cavity
+from slipwarp.geometry import Image
 from slipwarp.geometry.field import affine_vectors
 from slipwarp.inferers.comparison import Comparison
 from slipwarp.inferers.translation import best_translation
@@ -21,17 +24,26 @@ class CoarseAlignment:
         spacing_mm: the resolution of both fits.
         final_spacings_mm: finer ones, added when no deformable stage follows.
         steps: the most iterations of one fit.
+        cavity_weight: how much the inside of the rib cage counts when a deformable stage follows. Ribs look
+            alike, so a wall that the diaphragm drags along may settle one rib off.
     """
 
     def __init__(
-        self, spacing_mm: float = 8.0, final_spacings_mm: Sequence[float] = (4.0, 2.0), steps: int = 15
+        self, spacing_mm: float = 8.0, final_spacings_mm: Sequence[float] = (4.0, 2.0), steps: int = 15, cavity_weight: float = 1.0
     ) -> None:
         self.spacing_mm, self.final_spacings_mm, self.steps = spacing_mm, final_spacings_mm, steps
+        self.cavity_weight = cavity_weight
 
     def __call__(
         self, comparison: Comparison, start: np.ndarray | None = None, stop_after: str | None = None
     ) -> np.ndarray:
         """The 4x4 transform from fixed to moving points. `start` takes the place of the search."""
+        fixed = comparison.fixed
+        if self.cavity_weight != 1 and fixed.lungs is not None and fixed.allowed is None and stop_after is None:
+            grid = fixed.image.grid.coarsened(self.spacing_mm)
+            inside = (Cavity.around(fixed.lungs).depth_mm(grid) > 0).to(fixed.image.values)
+            emphasis = Image(1 + (self.cavity_weight - 1) * inside, grid)
+            comparison = replace(comparison, fixed=replace(fixed, emphasis=emphasis))
         transform = best_translation(comparison.fixed, comparison.moving) if start is None else start
         if stop_after == "translation":
             return transform

@@ -40,7 +40,7 @@ class Comparison:
             matrix = sampling_matrix(grid, fixed.grid.moved(affine), units).to(fixed.values)
             return lambda u: sample(values[None], u[None], matrix, fill=fill)
 
-        allowed = self.moving.known(moving.grid.coarsened(spacing_mm))
+        allowed = self.moving.known(self.moving.image.grid.coarsened(spacing_mm))
         weight = self.fixed.weight(fixed.grid) * reader(allowed.values[None], allowed.grid, fill=0)(start.detach())
         share = weight.mean().item()  # Makes the loss a sum over voxels, like the regulariser, whatever the crop.
         warp, target, spacing = (

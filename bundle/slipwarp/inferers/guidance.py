@@ -18,6 +18,7 @@ from slipwarp.metrics import pattern_correlation
 from slipwarp.networks import OrganHead
 
 _BONE_HU = 220.0
+_LEAST_CHANCE = 1e-4
 
 
 class OrganGuidance:
@@ -29,6 +30,7 @@ class OrganGuidance:
         organs: in the order of the organ head's channels, and of the values 1, 2, ... in a label map.
         weights: of each map's squared difference, beside the similarity. Those not named get "other".
         agreement: the local correlations between which the weights fall to `within_patient` times their value.
+        least_ml: for organs of which the head tends to find only a part, the volume to grow that part to.
     """
 
     def __init__(
@@ -37,15 +39,23 @@ class OrganGuidance:
         weights: Mapping[str, float],
         agreement: tuple[float, float] = (0.5, 0.65),
         within_patient: float = 0.1,
+        least_ml: Mapping[str, float] | None = None,
     ) -> None:
         self.organs, self.weights, self.agreement, self.within_patient = organs, weights, agreement, within_patient
+        self.least_ml = least_ml or {}
 
     def with_maps(self, scan: Scan, head: OrganHead | None, labels: Image | None = None) -> Scan:
         """Organs that `labels` has are taken from it, and the others from the head."""
+        if scan.unmasked is not None:  # The head needs to see the whole body.
+            whole = self.with_maps(scan.unmasked, head, labels)
+            return replace(scan, maps=whole.maps, unmasked=whole)
         grid = scan.image.grid.respaced(SPACING_MM)
         organs = scan.image.values.new_zeros(len(self.organs), *grid.shape)
         if head is not None and scan.hounsfield:
-            organs = torch.stack([_without_specks(chances) for chances in organ_probabilities(scan, head)[0]])
+            voxels = [1000 * self.least_ml.get(name, 0) / grid.spacing_mm.prod() for name in self.organs]
+            organs = torch.stack(
+                [_tidied(*organ) for organ in zip(organ_probabilities(scan, head)[0], voxels, strict=True)]
+            )
             if "lung" in self.organs and scan.lungs is not None:
                 # Thresholds outline a lung better than the head, which in turn tells it from bowel gas.
                 found, dark = organs[self.organs.index("lung")], scan.lungs.rescaled(grid).values
@@ -78,6 +88,10 @@ def label_maps(labels: Image, count: int, grid: Grid) -> Tensor:
     return torch.stack([rescale(values == value, fine, grid) for value in range(1, count + 1)])
 
 
-def _without_specks(chances: Tensor) -> Tensor:
+def _tidied(chances: Tensor, least_voxels: float) -> Tensor:
+    """An organ's map without specks or holes, and with its threshold lowered until it is large enough."""
+    if 0 < (chances > 0.5).sum() < least_voxels < chances.numel():
+        threshold = chances.flatten().topk(int(least_voxels)).values[-1].clamp(min=_LEAST_CHANCE)
+        chances = torch.sigmoid(chances.logit(1e-9) - threshold.logit())
     kept = large_parts((chances > 0.3).cpu(), share=0.2).to(chances.device)
-    return chances * (blur(kept, 1.0) > 0.03)
+    return torch.maximum(chances * (blur(kept, 1.0) > 0.03), (blur(kept, 2.5) > 0.6).to(chances))

@@ -34,4 +34,5 @@ def organ_input(ct: Image, frame: np.ndarray) -> Tensor:
 def organ_probabilities(scan: Scan, head: OrganHead) -> tuple[Tensor, Grid]:
     """(organs, X, Y, Z) from 0 to 1, and their grid."""
     ct = scan.image.rescaled(scan.image.grid.respaced(SPACING_MM))
-    return head(organ_input(ct, body_frame(scan.body))[None])[0].softmax(0)[1:], ct.grid
+    image = organ_input(ct, body_frame(scan.body))[None].to(head.logits.weight.device)
+    return head(image)[0].softmax(0)[1:], ct.grid

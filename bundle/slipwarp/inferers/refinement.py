@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from slipwarp.anatomy import Cavity, inside_pleura, surface_normals
+from slipwarp.errors import InputError
 from slipwarp.geometry import Grid, Image
 from slipwarp.inferers.comparison import Comparison, Term
 from slipwarp.inferers.motion import Motion, cell_mm
@@ -18,7 +19,9 @@ from slipwarp.kernels import blur, expand, lattice_shape, reusing_buffers
 # Each side's field goes on beyond the pleura, where it is never read. Full stiffness there would hold it back.
 _STIFFNESS_ELSEWHERE = 0.03
 _WALL_DEPTH_MM = 10.0
-_MOMENTUM, _MEMORY, _LEAST_PULL = 0.8, 0.95, 1e-3
+_MOMENTUM, _MEMORY = 0.8, 0.95
+# Weaker gradients take proportionally shorter steps. Any less, and a field that is already right jitters.
+_LEAST_PULL = 0.03
 
 
 class Refinement:
@@ -41,6 +44,9 @@ class Refinement:
         step_size: float = 0.1,
         gradient_sigma: float = 1.2,
     ) -> None:
+        for level in levels:
+            if not {"spacing_mm", "steps"} <= level.keys() <= {"spacing_mm", "steps", "stride"}:
+                raise InputError(f"A level needs spacing_mm and steps, and may have stride, but has {dict(level)}.")
         self.levels, self.regulariser, self.sliding = levels, regulariser, sliding
         self.step_size, self.gradient_sigma = step_size, gradient_sigma
 

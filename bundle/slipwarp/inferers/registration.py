@@ -13,7 +13,7 @@ from monai.data import MetaTensor
 from monai.inferers import Inferer
 from torch import Tensor, nn
 
-from slipwarp.anatomy import why_not_hounsfield
+from slipwarp.anatomy import kind_of, why_not_hounsfield
 from slipwarp.errors import InputError
 from slipwarp.geometry import Field, Grid, Image
 from slipwarp.geometry.image import grid_of
@@ -24,6 +24,7 @@ from slipwarp.inferers.motion import Motion
 from slipwarp.inferers.prediction import Prediction
 from slipwarp.inferers.refinement import Refinement
 from slipwarp.inferers.scan import Scan
+from slipwarp.inferers.verdict import why_failed
 from slipwarp.kernels import plain
 from slipwarp.networks import DecompositionNetwork
 
@@ -32,12 +33,14 @@ from slipwarp.networks import DecompositionNetwork
 class Estimate:
     """A field, the affine part of it (4x4, LPS mm), the fixed scan as it was used, and each stage's time.
 
+    `failure` says why the registration failed, if it did.
     `blocks` makes the field as it stood after coarse alignment, each block of the network, and refinement.
     """
 
     field: Field
     affine: np.ndarray
     fixed: Scan
+    failure: Callable[[], str | None]
     seconds: dict[str, float]
     blocks: dict[str, Callable[[], Field]]
 
@@ -149,7 +152,14 @@ class RegistrationInferer(Inferer):
 
             with _timed(seconds, "restore"):
                 field = restore(motion)
-        return Estimate(field, affine, first, seconds, {name: partial(restore, m) for name, m in motions.items()})
+        return Estimate(
+            field,
+            affine,
+            first,
+            partial(why_failed, motion, first, second),
+            seconds,
+            {name: partial(restore, m) for name, m in motions.items()},
+        )
 
     def _similarity_for(self, *images: Image) -> nn.Module:
         for image in images:
@@ -167,7 +177,10 @@ def _through(initial: Field, grid: Grid, moving: Image, mask: Image | None) -> t
     """The moving scan carried through an initial field, and the mask of where it is known."""
     field = initial.resampled(grid)
     known = Image(torch.ones_like(moving.values, dtype=torch.uint8), moving.grid, moving.name) if mask is None else mask
-    return field.warp(moving, "other" if why_not_hounsfield(moving.values) else "ct"), field.warp(known, "labels")
+    known = field.warp(known, "labels")
+    if not known.values.any():
+        raise InputError(f"Cannot use the initial field: it carries no point of the fixed scan into {moving.name}.")
+    return field.warp(moving, kind_of(moving)), known
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """A scan made ready for registration."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -33,10 +33,12 @@ class Scan:
     """Axial slices cropped to the body, and masks from 0 to 1, each on a grid with the same axes.
 
     Attributes:
-        body: the patient, without the couch.
+        body: the patient, without the couch, and within any mask.
         lungs: None if the scan shows none.
         allowed: the user's mask of voxels that may guide the registration, or None for all.
         hounsfield: False for MR and PET, whose values are scaled to the range of CT.
+        unmasked: with a mask, the scan without it. A small region alone is too little to search by.
+        emphasis: scales each voxel's weight.
     """
 
     image: Image
@@ -45,40 +47,63 @@ class Scan:
     allowed: Image | None
     hounsfield: bool
     maps: Maps | None = None
+    unmasked: "Scan | None" = None
+    emphasis: Image | None = None
 
     @classmethod
     def prepare(cls, image: Image, finest_mm: float, mask: Image | None = None, lungs: Image | None = None) -> "Scan":
         image = image.axial()
         hounsfield = why_not_hounsfield(image.values) is None
         image = Image(_in_ct_range(image, hounsfield), image.grid, image.name)
-        allowed = None if mask is None else _binary(mask, image.grid)
-        if allowed is not None:
-            # What the mask excludes must not act through blurring or the automatic masks either.
-            deep = blur(allowed.values, 2.5 / image.grid.spacing_mm) < 0.01
-            image = Image(image.values.masked_fill(deep, 0), image.grid, image.name)
+        scan = cls._of(image, finest_mm, hounsfield)
+        if not scan.body.values.any():
+            raise InputError(f"Cannot use {image.name}: it shows only air.")
+        if mask is not None:
+            scan = scan._within(_binary(mask, image.grid), image, finest_mm)
+        if lungs is not None:
+            scan = replace(scan, lungs=_binary(lungs, scan.body.grid))
+        return scan._cropped()
+
+    @classmethod
+    def _of(cls, image: Image, finest_mm: float, hounsfield: bool) -> "Scan":
         if (image.grid.spacing_mm < 0.9 * finest_mm).any():
             image = image.coarsened(finest_mm, cubic=True)
         small = image.coarsened(_MASK_SPACING_MM)
-        body, found_lungs = body_and_lungs(small) if hounsfield else (foreground(small), None)
-        if not body.any():
-            raise InputError(f"Cannot use {image.name}: it shows only air.")
-        if lungs is not None:
-            lungs = _binary(lungs, small.grid)
-        elif found_lungs is not None and found_lungs.any():
-            lungs = Image(found_lungs.float(), small.grid)
-        body_image = Image(body.float(), small.grid)
-        cropped = image.cropped(bounding_box(body_image, _MARGIN_MM, image.grid))
-        return cls(Image(cropped.values.contiguous(), cropped.grid, image.name), body_image, lungs, allowed, hounsfield)
+        body, lungs = body_and_lungs(small) if hounsfield else (foreground(small), None)
+        found = Image(lungs.float(), small.grid) if lungs is not None and lungs.any() else None
+        return cls(image, Image(body.float(), small.grid), found, None, hounsfield)
+
+    def _within(self, allowed: Image, image: Image, finest_mm: float) -> "Scan":
+        # What the mask excludes must not act through blurring or the lung mask either.
+        deep = blur(allowed.values, 2.0 / image.grid.spacing_mm) < 0.01
+        blanked = self._of(replace(image, values=image.values.masked_fill(deep, 0)), finest_mm, self.hounsfield)
+        body = Image(self.body.values * (allowed.rescaled(self.body.grid).values > 0.3), self.body.grid)
+        if not body.values.any():
+            raise InputError(f"Cannot use {allowed.name}: it covers none of the body in {image.name}.")
+        return replace(blanked, body=body, allowed=allowed, unmasked=self._cropped())
+
+    def _cropped(self) -> "Scan":
+        cropped = self.image.cropped(bounding_box(self.body, _MARGIN_MM, self.image.grid))
+        return replace(self, image=replace(cropped, values=cropped.values.contiguous()))
 
     def known(self, grid: Grid) -> Image:
-        """On a grid with the same axes: 1, or 0 where the user's mask says so."""
-        if self.allowed is None:
-            return Image(self.image.values.new_ones(grid.shape), grid)
-        return Image((self.allowed.rescaled(grid).values > 0.9).float(), grid)
+        """On a grid over the same box: 1, or 0 where the user's mask says so.
+
+        A coarser grid's outermost voxels are 0 too. They average what lies to one side, which shifts them inwards.
+        """
+        known = self.image.values.new_ones(grid.shape)
+        if self.allowed is not None:
+            known *= self.allowed.rescaled(grid).values > 0.9
+        for axis, (size, own_size) in enumerate(zip(grid.shape, self.image.grid.shape, strict=True)):
+            if 6 < size < own_size / 1.5:
+                known.movedim(axis, 0)[[0, -1]] = 0
+        return Image(known, grid)
 
     def weight(self, grid: Grid) -> torch.Tensor:
         """How much each voxel may say: 1 in the body and the air next to it, 0 where the user's mask says so."""
         weight = (blur(self.body.rescaled(grid).values, 1.0) > 0.05).float()
+        if self.emphasis is not None:
+            weight *= self.emphasis.rescaled(grid).values
         return weight * self.known(grid).values
 
 

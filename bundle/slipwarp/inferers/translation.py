@@ -8,7 +8,7 @@ from torch import Tensor
 from slipwarp.geometry import Grid
 from slipwarp.geometry.resampling import resample
 from slipwarp.inferers.scan import Maps, Scan
-from slipwarp.kernels import blur
+from slipwarp.kernels import blur, central_differences
 
 _SPACING_MM = 10.0
 _LEAST_OVERLAP = 0.2  # Of the most that the bodies can overlap. A sliver of overlap correlates well by chance.
@@ -16,6 +16,7 @@ _LEAST_OVERLAP = 0.2  # Of the most that the bodies can overlap. A sliver of ove
 
 def best_translation(fixed: Scan, moving: Scan) -> np.ndarray:
     """The 4x4 shift with the highest masked correlation of the scans' detail and organ maps, by FFT."""
+    fixed, moving = (scan.unmasked or scan for scan in (fixed, moving))
     spacing = min(_SPACING_MM, fixed.image.grid.extent_mm.mean() / 16)
     grids = [_box(scan.image.grid, fixed.image.grid.direction, spacing) for scan in (fixed, moving)]
     size = [next_fast_len(m + n, real=True) for m, n in zip(grids[0].shape, grids[1].shape, strict=True)]
@@ -68,7 +69,7 @@ def _detail(scan: Scan, grid: Grid, weight: Tensor, signed: bool) -> Tensor:
         return volume - blur(volume * weight, 2.0) / blur(weight, 2.0).clamp(min=1e-3)
 
     # Across modalities only the edges' places agree, not their signs.
-    return detail(values) if signed else detail(torch.stack(torch.gradient(values[0])).square().sum(0).sqrt())
+    return detail(values) if signed else detail(central_differences(values[0]).square().sum(0).sqrt())
 
 
 def _organs(maps: Maps, grid: Grid) -> Tensor:

@@ -2,7 +2,7 @@
 
 from slipwarp.kernels.buffers import reusing_buffers
 from slipwarp.kernels.correlation import local_correlation
-from slipwarp.kernels.differences import jacobian_determinant, squared_gradient
+from slipwarp.kernels.differences import central_differences, jacobian_determinant, squared_gradient
 from slipwarp.kernels.histogram import joint_histogram
 from slipwarp.kernels.lattice import expand, lattice_shape
 from slipwarp.kernels.operators import plain, precise
@@ -12,6 +12,7 @@ from slipwarp.kernels.separable import blur, gaussian_taps, locally_normalised, 
 
 __all__ = [
     "blur",
+    "central_differences",
     "expand",
     "gaussian_taps",
     "jacobian_determinant",

@@ -35,6 +35,11 @@ def jacobian_determinant(field: Tensor, voxel_edges: Tensor | None = None) -> Te
     return _jacobian_determinant(field, torch.eye(3) if voxel_edges is None else voxel_edges)
 
 
+def central_differences(volume: Tensor) -> Tensor:
+    """The slope per voxel along the last three axes, stacked first. An axis of one voxel has none."""
+    return torch.stack([torch.gradient(volume, dim=a)[0] if volume.shape[a] > 1 else 0 * volume for a in (-3, -2, -1)])
+
+
 def _differences(field: Tensor) -> Tensor:
     def along(axis: int) -> Tensor:
         if field.shape[axis] == 1:

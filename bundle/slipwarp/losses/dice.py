@@ -1,5 +1,6 @@
 """Overlap of label maps."""
 
+from monai.utils import LossReduction
 from torch import Tensor
 
 from slipwarp.losses.base import ImageLoss, masked_mean
@@ -9,11 +10,20 @@ class DiceLoss(ImageLoss):
     """1 - soft Dice, from 0 to 1, averaged over channels that each hold one organ. It does not depend on spacing.
 
     Unlike MONAI's, it skips an organ that `target` lacks within the mask: unlabelled is not absent.
+
+    Args:
+        squared: sum squares in the denominator, so that equal soft maps cost nothing.
     """
 
     uses_spacing = False
 
+    def __init__(self, squared: bool = False, reduction: LossReduction | str = "mean") -> None:
+        super().__init__(None, reduction)
+        self.squared = squared
+
     def per_sample(self, pred: Tensor, target: Tensor, mask: Tensor, spacing_mm: tuple[float, ...]) -> Tensor:
-        a, b = pred.clamp(0, 1) * mask, target.clamp(0, 1)
-        shared, size_a, size_b = (tensor.flatten(2).sum(2) for tensor in (a * b, a, b * mask))
+        a, b = pred.clamp(0, 1), target.clamp(0, 1)
+        masked_a, masked_b = a * mask, b * mask
+        sizes = (masked_a * a, masked_b * b) if self.squared else (masked_a, masked_b)
+        shared, size_a, size_b = (tensor.flatten(2).sum(2) for tensor in (masked_a * b, *sizes))
         return masked_mean(1 - 2 * shared / (size_a + size_b).clamp(min=1e-6), (size_b > 0).to(a))

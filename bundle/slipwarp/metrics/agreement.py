@@ -15,7 +15,7 @@ def pattern_correlation(field: Field, fixed: Image, moving: Image, body: Image) 
     It leaves out what is out of view, and the skin, which any two people have in common.
     """
     fixed, moving = fixed.coarsened(_SPACING_MM), moving.axial().coarsened(_SPACING_MM)
-    field = field.resampled(fixed.grid)
+    field = Field(field.resampled(fixed.grid).vectors_mm.to(fixed.values.device), fixed.grid)
     in_view = field.warp(Image(torch.ones_like(moving.values), moving.grid), "other").values
     mask = blur(body.rescaled(fixed.grid).values * in_view, 1.5) > 0.97
     warped = field.warp(moving).values.clamp(min=AIR_HU)

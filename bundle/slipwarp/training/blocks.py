@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -22,7 +21,7 @@ from slipwarp.networks.levels import halved
 from slipwarp.synthesis.noise import smooth_noise
 from slipwarp.training.breathing_objective import EARLIER_STAGES
 from slipwarp.training.labelled import LabelledScan, labelled_files
-from slipwarp.training.samples import CACHED_SCANS, Sample, Samples, tilted
+from slipwarp.training.samples import Sample, Samples, tilted
 
 _MAP_ERROR_MM = 3.0
 _ORGAN_MISSED = 0.05
@@ -44,7 +43,7 @@ class BodySamples(Samples):
         patients: Sequence[Patient],
         inferer: RegistrationInferer,
         within_patient: float = 0.35,
-        most_slices: int = 56,
+        most_slices: int = 40,
         seed: int = 0,
     ) -> None:
         super().__init__(seed)
@@ -53,15 +52,16 @@ class BodySamples(Samples):
         self.prediction, self.guidance, self.coarse = inferer.prediction, inferer.guidance, inferer.coarse
         self.files, self.similarity = labelled_files(patients), inferer.similarity
         self.within_patient, self.most_slices = within_patient, most_slices
-        self._read, self._affine = lru_cache(CACHED_SCANS)(self._with_maps), lru_cache(None)(self._align)
 
     def draw(self, random: np.random.RandomState) -> Sample:
         order = random.permutation(len(self.files)).tolist()
         patients = order[:1] * 2 if len(order) == 1 or random.rand() < self.within_patient else order[:2]
         first, second = ((patient, random.randint(len(self.files[patient]))) for patient in patients)
-        fixed, moving = self._read(*first), self._read(*second)
+        fixed, moving = self.cached(self._with_maps, *first), self.cached(self._with_maps, *second)
         grid = tilted(self._place(fixed, random), random, mirror=False)
-        landing = tilted(grid, random, (0.97, 1.03), 0.03, mirror=False, turn=0.02).moved(self._affine(first, second))
+        landing = tilted(grid, random, (0.97, 1.03), 0.03, mirror=False, turn=0.02).moved(
+            self.cached(self._align, first, second, size=None)
+        )
         sides = self._side(moving, landing, random), self._side(fixed, grid, random)
         ct, known, labels, maps = (torch.stack(parts) for parts in zip(*sides, strict=True))
         return {"image": network_input(*ct), "known": known, "labels": labels, "maps": maps}
@@ -91,7 +91,7 @@ class BodySamples(Samples):
         return replace(source, scan=replace(prepared, image=prepared.image.coarsened(spacing_mm)))
 
     def _align(self, fixed: tuple[int, int], moving: tuple[int, int]) -> np.ndarray:
-        scans = self._read(*fixed).scan, self._read(*moving).scan
+        scans = self.cached(self._with_maps, *fixed).scan, self.cached(self._with_maps, *moving).scan
         return self.coarse(Comparison(*scans, self.similarity, self.guidance.map_weights()))
 
 
@@ -106,7 +106,7 @@ class BlockObjective(nn.Module):
     ) -> None:
         super().__init__()
         self.network, self.similarity, self.regulariser = network, similarity, regulariser
-        self.dice, self.dice_weight = DiceLoss(), dice_weight
+        self.dice, self.dice_weight = DiceLoss(squared=True), dice_weight
 
     def forward(self, block: nn.Module, batch: Sample) -> tuple[dict[str, Tensor], Tensor]:
         network, names = self.network, list(self.network.blocks)

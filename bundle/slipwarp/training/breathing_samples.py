@@ -1,7 +1,6 @@
 """Training pairs for the lung networks."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from slipwarp.inferers.scan import Scan
 from slipwarp.kernels import sample
 from slipwarp.networks import network_input
 from slipwarp.training.cases import central_slices
-from slipwarp.training.samples import CACHED_SCANS, Sample, Samples, tilted
+from slipwarp.training.samples import Sample, Samples, tilted
 from slipwarp.transforms import RandSlidingMotion
 
 _WEIGHT_OUTSIDE_LUNGS = 0.4
@@ -51,23 +50,26 @@ class BreathingSamples(Samples):
             raise InputError("Training needs an inferer with a prediction stage.")
         self.patients, self.inferer, self.prediction, self.motion = patients, inferer, inferer.prediction, motion
         self.patch, self.real_share, self.slices = patch, real_share, slices
-        self._scan = lru_cache(CACHED_SCANS)(self._prepare)
-        self._source = lru_cache(CACHED_SCANS // 4)(self._sharp_scan_and_cavity)
-        self._affine = lru_cache(None)(self._align)
 
     def draw(self, random: np.random.RandomState) -> Sample:
         patient = random.randint(len(self.patients))
         phases = random.permutation(len(self.patients[patient].scans)).tolist()
         if len(phases) > 1 and random.rand() < self.real_share:
-            fixed, moving = self._scan(patient, phases[0]), self._scan(patient, phases[1])
-            affine = self._affine(patient, phases[0], phases[1])
+            fixed, moving = (
+                self.cached(self._prepare, patient, phases[0]),
+                self.cached(self._prepare, patient, phases[1]),
+            )
+            affine = self.cached(self._align, patient, *phases[:2], size=None)
             image, masks = self.prediction.inputs(fixed, moving, affine, self._place(fixed, random))
             truth = torch.zeros(4, *image.shape[1:])
             return {"image": image, "masks": masks, "truth": truth[:3], "truth_weight": truth[3:]}
         return self._synthetic(patient, phases[0], random)
 
     def _synthetic(self, patient: int, phase: int, random: np.random.RandomState) -> Sample:
-        scan, (sharp, lungs, cavity) = self._scan(patient, phase), self._source(patient, phase)
+        scan, (sharp, lungs, cavity) = (
+            self.cached(self._prepare, patient, phase),
+            self.cached(self._sharp_scan_and_cavity, patient, phase, size=25),
+        )
         grid = tilted(self._place(scan, random), random)
         pair = self.motion.set_random_state(state=random).pair(sharp, lungs, cavity, grid)  # type: ignore[attr-defined]
         ddf, known = pair.truth.ddf_voxels(), known_voxels(scan, grid)
@@ -91,7 +93,7 @@ class BreathingSamples(Samples):
         return Scan.prepare(central_slices(self.patients[patient].scans[phase].image(), self.slices), 2.0)
 
     def _sharp_scan_and_cavity(self, patient: int, phase: int) -> tuple[Image, Image, Cavity]:
-        scan = self._scan(patient, phase)
+        scan = self.cached(self._prepare, patient, phase)
         if scan.lungs is None:
             raise InputError(f"Cannot train on {scan.image.name}: it shows no lungs, or is not in Hounsfield units.")
         # Finer than the samples, so that reading it between voxels blurs little, and no finer, against aliasing.
@@ -103,5 +105,9 @@ class BreathingSamples(Samples):
         if self.inferer.coarse is None:
             return np.eye(4)
         return self.inferer.coarse(
-            Comparison(self._scan(patient, fixed), self._scan(patient, moving), self.inferer.similarity)
+            Comparison(
+                self.cached(self._prepare, patient, fixed),
+                self.cached(self._prepare, patient, moving),
+                self.inferer.similarity,
+            )
         )

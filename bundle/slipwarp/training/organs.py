@@ -1,7 +1,6 @@
 """Samples, objective and validation of the organ head."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from slipwarp.losses import DiceLoss
 from slipwarp.losses.base import masked_mean
 from slipwarp.networks import OrganHead
 from slipwarp.training.labelled import LabelledScan, labelled_files
-from slipwarp.training.samples import CACHED_SCANS, Sample, Samples, tilted
+from slipwarp.training.samples import Sample, Samples, tilted
 
 _ON_AN_ORGAN = 0.75
 
@@ -32,10 +31,13 @@ class OrganSamples(Samples):
     ) -> None:
         super().__init__(seed)
         self.files, self.patch = [scan for scans in labelled_files(patients) for scan in scans], patch
-        self._read = lru_cache(CACHED_SCANS)(lambda index: LabelledScan.read(self.files[index], organs))
+        self.organs = organs
+
+    def _read(self, index: int) -> LabelledScan:
+        return LabelledScan.read(self.files[index], self.organs)
 
     def draw(self, random: np.random.RandomState) -> Sample:
-        source = self._read(random.randint(len(self.files)))
+        source = self.cached(self._read, random.randint(len(self.files)))
         whole, organs = source.scan.image.grid, list(source.organ_points_mm.values())
         place = random.beta(2, 2, 3) * whole.shape
         if organs and random.rand() < _ON_AN_ORGAN:

@@ -1,5 +1,9 @@
 """An endless, repeatable stream of training samples."""
 
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from typing import Any, TypeVar
+
 import numpy as np
 from scipy.spatial.transform import Rotation
 from torch import Tensor
@@ -8,6 +12,7 @@ from torch.utils.data import Dataset
 from slipwarp.geometry import Grid
 
 Sample = dict[str, Tensor]
+Value = TypeVar("Value")
 CACHED_SCANS = 100
 
 
@@ -16,6 +21,16 @@ class Samples(Dataset[Sample]):
 
     def __init__(self, seed: int = 0) -> None:
         self.seed = seed
+        self._caches: dict[str, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers that are spawned, not forked, start with empty caches."""
+        return self.__dict__ | {"_caches": {}}
+
+    def cached(self, method: Callable[..., Value], *arguments: Hashable, size: int | None = CACHED_SCANS) -> Value:
+        if method.__name__ not in self._caches:
+            self._caches[method.__name__] = lru_cache(size)(method)
+        return self._caches[method.__name__](*arguments)
 
     def __getitem__(self, index: int) -> Sample:
         return self.draw(np.random.RandomState([self.seed, index]))

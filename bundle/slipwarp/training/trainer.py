@@ -1,5 +1,7 @@
 """The one training loop, on MONAI's ignite engine."""
 
+import hashlib
+import json
 import math
 import time
 from pathlib import Path
@@ -12,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from slipwarp.data.outputs import check_writable, staged
+from slipwarp.describing import described
 from slipwarp.errors import InputError
 from slipwarp.training.samples import Sample, Samples
 from slipwarp.weights import shipped, with_weights
@@ -61,6 +64,8 @@ class RegistrationTrainer(Trainer):
         self.learning_rate, self.anneal = learning_rate, anneal
         self.bfloat16 = _has_bfloat16(self.state.device) if amp is None else amp
         self.best = math.inf
+        recipe = described([network, objective, samples, batch_size, weights and Path(weights)])
+        self.recipe = hashlib.sha256(json.dumps(recipe).encode()).hexdigest()
         self.add_event_handler(Events.EPOCH_COMPLETED, self._finish_epoch)
 
     def run(self) -> None:  # type: ignore[override]
@@ -131,7 +136,7 @@ class RegistrationTrainer(Trainer):
         # In this order, a kill between the two only repeats the epoch, and model.pt never stands alone.
         if improved and step > 0:
             save_checkpoint(weights, self.folder / BEST)
-        save_checkpoint(state | {"step": step, "best": self.best}, self.folder / LAST)
+        save_checkpoint(state | {"recipe": self.recipe, "step": step, "best": self.best}, self.folder / LAST)
         if step == 0:
             save_checkpoint(weights, self.folder / BEST)
         progress = f"step {step} of {self._steps()}, {(time.perf_counter() - self._began) / 60:.1f} min"
@@ -150,6 +155,10 @@ class RegistrationTrainer(Trainer):
             raise InputError(
                 f"Cannot resume from {path}: it is damaged or from another network. Choose another output_dir."
             ) from error
+        if state.get("recipe") != self.recipe:
+            raise InputError(
+                f"Cannot resume from {path}: its run had other data or settings. Choose another output_dir."
+            )
         if state["step"] % self.state.epoch_length:
             raise InputError(f"Cannot resume from {path}: steps_per_epoch must divide its {state['step']} steps.")
         self.optimizer.param_groups[0]["lr"] = self.learning_rate
