@@ -132,10 +132,20 @@ def test_labels_in_memory_are_numbered_as_label_values_says(phantom, breath):
     options = {"preset": "refine", "stop_after": "translation", "label_values": values, "fixed_labels": renumbered}
     maps = slipwarp.register(breath.moving, breath.moving, **options).estimate.fixed.maps
     liver_ml = maps.values[ORGANS.index("liver")].sum() * maps.grid.spacing_mm.prod()
-    assert liver_ml == pytest.approx((labels.values == 2).sum() * labels.grid.spacing_mm.prod(), rel=0.03)
+    assert float(liver_ml) == pytest.approx(int((labels.values == 2).sum()) * labels.grid.spacing_mm.prod(), rel=0.03)
 
 
 @pytest.mark.parametrize("preset", ["best", "refine"])
 def test_a_thin_slab_is_registered(phantom, preset):
     slab = phantom.scan(phantom.grid(3.0).reindexed((12, 80, 110), (55, 0, 0), (1 / 3, 1, 1)))
     assert slipwarp.register(slab, slab, preset=preset).field.vectors_mm.abs().max() < 0.5
+
+
+@pytest.mark.parametrize(("seed", "diaphragm_mm"), [(0, 18), (2, 22), (3, 30), (4, -18)])
+def test_the_wall_does_not_settle_one_rib_off(seed, diaphragm_mm):
+    pair = Phantom(seed, diaphragm_mm).pair(2.8)
+    elsewhere = np.eye(4)
+    elsewhere[2, 3] = 137
+    moving = Image(pair.moving.values, pair.moving.grid.moved(elsewhere))
+    field = slipwarp.register(pair.fixed, moving, preset="network").field
+    assert compare_slip(field, pair.truth, pair.lungs).kept > 0.9

@@ -48,8 +48,8 @@ def test_the_pyramids_field_is_bounded_whatever_its_weights():
 
 def test_the_affine_blocks_twelve_outputs_make_an_affine_field():
     network = AffineEncoder()
-    with torch.no_grad():
-        network.outputs.bias[[0, 7]] = 5.0  # Stretches the first axis by a tenth, and shifts along the second.
+    # Stretches the first axis by a tenth, and shifts along the second.
+    network.outputs.register_forward_hook(lambda *_: 5 * torch.eye(12)[[0, 7]].sum(0, keepdim=True))
     ddf = network(torch.rand(1, 2, 11, 21, 5))[0]
     assert_close(ddf[0, :, 3, 2], torch.linspace(-0.5, 0.5, 11))
     assert_close(ddf[1:, 4, 4, 4], torch.tensor([1.0, 0]))

@@ -14,6 +14,7 @@ from slipwarp.geometry.field import affine_vectors
 from slipwarp.inferers.comparison import Comparison
 from slipwarp.inferers.translation import best_translation
 
+_BREATH_MM = 24.0
 STAGES = ("translation", "rigid", "affine")
 
 
@@ -29,7 +30,11 @@ class CoarseAlignment:
     """
 
     def __init__(
-        self, spacing_mm: float = 8.0, final_spacings_mm: Sequence[float] = (4.0, 2.0), steps: int = 15, cavity_weight: float = 1.0
+        self,
+        spacing_mm: float = 8.0,
+        final_spacings_mm: Sequence[float] = (4.0, 2.0),
+        steps: int = 15,
+        cavity_weight: float = 1.0,
     ) -> None:
         self.spacing_mm, self.final_spacings_mm, self.steps = spacing_mm, final_spacings_mm, steps
         self.cavity_weight = cavity_weight
@@ -39,12 +44,13 @@ class CoarseAlignment:
     ) -> np.ndarray:
         """The 4x4 transform from fixed to moving points. `start` takes the place of the search."""
         fixed = comparison.fixed
+        transform = best_translation(fixed, comparison.moving) if start is None else start
         if self.cavity_weight != 1 and fixed.lungs is not None and fixed.allowed is None and stop_after is None:
             grid = fixed.image.grid.coarsened(self.spacing_mm)
             inside = (Cavity.around(fixed.lungs).depth_mm(grid) > 0).to(fixed.image.values)
             emphasis = Image(1 + (self.cavity_weight - 1) * inside, grid)
             comparison = replace(comparison, fixed=replace(fixed, emphasis=emphasis))
-        transform = best_translation(comparison.fixed, comparison.moving) if start is None else start
+            transform = self._level_with_wall(comparison, transform) if start is None else transform
         if stop_after == "translation":
             return transform
         rigid = stop_after == "rigid"
@@ -53,6 +59,16 @@ class CoarseAlignment:
         for spacing_mm in [*[coarsest_mm] * (not rigid), *(self.final_spacings_mm if stop_after else ())]:
             transform = self._fit(comparison, spacing_mm, transform, rigid)
         return transform
+
+    def _level_with_wall(self, comparison: Comparison, shift: np.ndarray) -> np.ndarray:
+        """The search may have followed the diaphragm, so the heights within a breath of it are tried on the wall."""
+        fixed = comparison.at(self.spacing_mm)
+        still = fixed.values.new_zeros(3, *fixed.grid.shape)
+        mismatch, up = comparison.mismatch(self.spacing_mm, shift, still), still.new_tensor([0, 0, 1]).view(3, 1, 1, 1)
+        heights = sorted(np.arange(-_BREATH_MM, _BREATH_MM + 1, 4.0).tolist(), key=abs)
+        moved = shift.copy()
+        moved[2, 3] += min(heights, key=lambda height: mismatch(still + height * up).item())
+        return moved
 
     def _fit(self, comparison: Comparison, spacing_mm: float, start: np.ndarray, rigid: bool) -> np.ndarray:
         fixed = comparison.at(spacing_mm)

@@ -29,7 +29,7 @@ class OrganGuidance:
     Args:
         organs: in the order of the organ head's channels, and of the values 1, 2, ... in a label map.
         weights: of each map's squared difference, beside the similarity. Those not named get "other".
-        agreement: the local correlations between which the weights fall to `within_patient` times their value.
+        fading: points of the curve from the images' correlation to the share of those weights left in refinement.
         least_ml: for organs of which the head tends to find only a part, the volume to grow that part to.
     """
 
@@ -37,12 +37,10 @@ class OrganGuidance:
         self,
         organs: Sequence[str],
         weights: Mapping[str, float],
-        agreement: tuple[float, float] = (0.5, 0.65),
-        within_patient: float = 0.1,
+        fading: Sequence[tuple[float, float]] = ((0.5, 1.0), (0.65, 0.1), (0.9, 0.0)),
         least_ml: Mapping[str, float] | None = None,
     ) -> None:
-        self.organs, self.weights, self.agreement, self.within_patient = organs, weights, agreement, within_patient
-        self.least_ml = least_ml or {}
+        self.organs, self.weights, self.fading, self.least_ml = organs, weights, fading, least_ml or {}
 
     def with_maps(self, scan: Scan, head: OrganHead | None, labels: Image | None = None) -> Scan:
         """Organs that `labels` has are taken from it, and the others from the head."""
@@ -52,15 +50,16 @@ class OrganGuidance:
         grid = scan.image.grid.respaced(SPACING_MM)
         organs = scan.image.values.new_zeros(len(self.organs), *grid.shape)
         if head is not None and scan.hounsfield:
+            found, head_grid = organ_probabilities(scan, head)
             voxels = [1000 * self.least_ml.get(name, 0) / grid.spacing_mm.prod() for name in self.organs]
             organs = torch.stack(
-                [_tidied(*organ) for organ in zip(organ_probabilities(scan, head)[0], voxels, strict=True)]
+                [_tidied(*organ) for organ in zip(rescale(found, head_grid, grid), voxels, strict=True)]
             )
             if "lung" in self.organs and scan.lungs is not None:
                 # Thresholds outline a lung better than the head, which in turn tells it from bowel gas.
-                found, dark = organs[self.organs.index("lung")], scan.lungs.rescaled(grid).values
-                if (found * dark).sum() > 0.3 * dark.sum():
-                    found.clamp_(min=dark)
+                lung, dark = organs[self.organs.index("lung")], scan.lungs.rescaled(grid).values
+                if (lung * dark).sum() > 0.3 * dark.sum():
+                    lung.clamp_(min=dark)
         if labels is not None:
             given = label_maps(labels, len(self.organs), grid)
             organs = torch.where(given.amax((1, 2, 3), keepdim=True) > 0, given, organs)
@@ -78,7 +77,7 @@ class OrganGuidance:
     def strength(self, fixed: Scan, moving: Scan, motion: Motion) -> float:
         small = fixed.image.coarsened(4.0)
         correlation = pattern_correlation(motion.field(small, None), small, moving.image, fixed.body)
-        return float(np.exp(np.interp(correlation, self.agreement, [0, np.log(max(self.within_patient, 1e-6))])))
+        return float(np.interp(correlation, *np.array(self.fading).T))
 
 
 def label_maps(labels: Image, count: int, grid: Grid) -> Tensor:

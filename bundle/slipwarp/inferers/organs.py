@@ -11,6 +11,7 @@ from slipwarp.networks import OrganHead
 
 SPACING_MM = 3.0
 """The voxel size that the organ head works at."""
+_ORDINARY_SECTION_MM2 = 72_000  # The median of the training scans.
 
 
 def body_frame(body: Image) -> np.ndarray:
@@ -33,6 +34,9 @@ def organ_input(ct: Image, frame: np.ndarray) -> Tensor:
 @torch.no_grad()
 def organ_probabilities(scan: Scan, head: OrganHead) -> tuple[Tensor, Grid]:
     """(organs, X, Y, Z) from 0 to 1, and their grid."""
-    ct = scan.image.rescaled(scan.image.grid.respaced(SPACING_MM))
+    # The head knows adults of ordinary build, so a slighter body is magnified to theirs.
+    area_mm2 = scan.body.values.sum((1, 2)).quantile(0.75).item() * scan.body.grid.spacing_mm[1:].prod()
+    scale = np.clip((area_mm2 / _ORDINARY_SECTION_MM2) ** 0.5, 0.75, 1)
+    ct = scan.image.rescaled(scan.image.grid.respaced(SPACING_MM * scale))
     image = organ_input(ct, body_frame(scan.body))[None].to(head.logits.weight.device)
     return head(image)[0].softmax(0)[1:], ct.grid

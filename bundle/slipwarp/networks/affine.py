@@ -21,16 +21,15 @@ class AffineEncoder(nn.Module):
     def __init__(self, widths: Sequence[int] = (16, 32, 32), in_channels: int = 2) -> None:
         super().__init__()
         self.encoder = nn.Sequential(*(convolution(a, b, stride=2) for a, b in pairwise([in_channels, *widths])))
-        self.outputs = nn.Linear(widths[-1] * _CELLS**3, 12)
-        for parameter in self.outputs.parameters():
-            nn.init.zeros_(parameter)
+        self.outputs = nn.Linear(widths[-1] * _CELLS**3, 12, bias=False)
+        nn.init.zeros_(self.outputs.weight)
 
     def forward(self, image: Tensor) -> Tensor:
-        features = precise(self.encoder(image.contiguous(memory_format=torch.channels_last_3d)))
+        # Each order of the two scans is encoded, and the difference taken, so that equal scans do not move.
+        both = torch.cat([image, image.flip(1)]).contiguous(memory_format=torch.channels_last_3d)
+        forth, back = functional.adaptive_avg_pool3d(precise(self.encoder(both)), _CELLS).flatten(1).chunk(2)
         # The change of the matrix, in coordinates that run from -1 to 1 across the image.
-        change = _GAIN * precise(self.outputs(functional.adaptive_avg_pool3d(features, _CELLS).flatten(1))).view(
-            -1, 3, 4
-        )
+        change = _GAIN * precise(self.outputs(forth - back)).view(-1, 3, 4)
         half = (change.new_tensor(image.shape[2:]) - 1).clamp(min=1) / 2
         shift = change[:, :, 3:] - change[:, :, :3].sum(2, keepdim=True)
         matrices = half[:, None] * torch.cat([change[:, :, :3] / half, shift], dim=2)

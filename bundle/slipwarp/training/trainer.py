@@ -112,7 +112,8 @@ class RegistrationTrainer(Trainer):
         norm = nn.utils.clip_grad_norm_(self.network.parameters(), self.clip or math.inf)
         if not torch.isfinite(loss + norm):
             raise InputError(
-                f"The loss is not finite at step {step}. Lower learning_rate to go on from {self.folder / LAST}."
+                f"The loss or its gradient is not finite at step {step}. "
+                f"Lower learning_rate, or set amp to False, to go on from {self.folder / LAST}."
             )
         self.optimizer.step()
         for name, value in {"loss": loss, **terms}.items():
