@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slipwarp.anatomy.masks import large_parts
+from slipwarp.anatomy.masks import bounding_box, large_parts
 from slipwarp.geometry import Grid, Image
 from slipwarp.geometry.resampling import rescale
 from slipwarp.inferers.motion import Motion
@@ -37,7 +37,7 @@ class OrganGuidance:
         self,
         organs: Sequence[str],
         weights: Mapping[str, float],
-        fading: Sequence[tuple[float, float]] = ((0.5, 1.0), (0.65, 0.1), (0.9, 0.0)),
+        fading: Sequence[tuple[float, float]] = ((0.5, 1.0), (0.65, 0.03), (0.9, 0.0)),
         least_ml: Mapping[str, float] | None = None,
     ) -> None:
         self.organs, self.weights, self.fading, self.least_ml = organs, weights, fading, least_ml or {}
@@ -92,5 +92,9 @@ def _tidied(chances: Tensor, least_voxels: float) -> Tensor:
     if 0 < (chances > 0.5).sum() < least_voxels < chances.numel():
         threshold = chances.flatten().topk(int(least_voxels)).values[-1].clamp(min=_LEAST_CHANCE)
         chances = torch.sigmoid(chances.logit(1e-9) - threshold.logit())
-    kept = large_parts((chances > 0.3).cpu(), share=0.2).to(chances.device)
-    return torch.maximum(chances * (blur(kept, 1.0) > 0.03), (blur(kept, 2.5) > 0.6).to(chances))
+    result = torch.zeros_like(chances)
+    if (likely := Image(chances > 0.3, Grid.regular(chances.shape))).values.any():
+        box = bounding_box(likely, 8, likely.grid)
+        kept = large_parts(likely.values[box].cpu(), share=0.2).to(chances.device)
+        result[box] = torch.maximum(chances[box] * (blur(kept, 1.0) > 0.03), (blur(kept, 2.5) > 0.6).to(chances))
+    return result

@@ -23,6 +23,13 @@ def precise(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether convolutions in it are native. Emulated, they would be slower than in float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 def define(
     schema: str, definition: Callable[..., Tensor], fast: Callable[..., tuple[Tensor, Pullback]]
 ) -> Callable[..., Tensor]:

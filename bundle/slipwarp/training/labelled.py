@@ -48,7 +48,7 @@ class LabelledScan:
     def labelled(self) -> torch.Tensor:
         return torch.tensor([value in self.organ_points_mm for value in range(1, self.organ_count + 1)])
 
-    def variant(self, grid: Grid, random: np.random.RandomState, bend_mm: float = 7.0) -> tuple[Image, Field]:
+    def variant(self, grid: Grid, random: np.random.RandomState, bend_mm: float) -> tuple[Image, Field]:
         """The CT on `grid`, bent and scanned anew, and the bending, which carries its labels and masks too."""
         noise = smooth_noise(3, grid, 90, random) + 0.3 * smooth_noise(3, grid, 35, random)
         bend = Field(random.uniform(0.3, 1) * bend_mm * noise, grid)

@@ -24,21 +24,33 @@ _ON_AN_ORGAN = 0.75
 
 
 class OrganSamples(Samples):
-    """Patches with `image` (3, ...), `labels` and `known` (1, ...), and `labelled` (organs,)."""
+    """Patches with `image` (3, ...), `labels` and `known` (1, ...), and `labelled` (organs,).
+
+    Args:
+        bend_mm: the most that a patch is deformed by, as a standard deviation.
+        again: most patches lie on an organ, each as often as the others, and once more for each time it is named here.
+    """
 
     def __init__(
-        self, patients: Sequence[Patient], organs: Sequence[str], patch: Sequence[int] = (48, 64, 64), seed: int = 0
+        self,
+        patients: Sequence[Patient],
+        organs: Sequence[str],
+        patch: Sequence[int] = (48, 64, 64),
+        bend_mm: float = 7.0,
+        again: Sequence[str] = (),
+        seed: int = 0,
     ) -> None:
         super().__init__(seed)
         self.files, self.patch = [scan for scans in labelled_files(patients) for scan in scans], patch
-        self.organs = organs
+        self.organs, self.bend_mm, self.again = organs, bend_mm, [organs.index(name) + 1 for name in again]
 
     def _read(self, index: int) -> LabelledScan:
         return LabelledScan.read(self.files[index], self.organs)
 
     def draw(self, random: np.random.RandomState) -> Sample:
         source = self.cached(self._read, random.randint(len(self.files)))
-        whole, organs = source.scan.image.grid, list(source.organ_points_mm.values())
+        whole, found = source.scan.image.grid, source.organ_points_mm
+        organs = [found[value] for value in (*found, *self.again) if value in found]
         place = random.beta(2, 2, 3) * whole.shape
         if organs and random.rand() < _ON_AN_ORGAN:
             points = organs[random.randint(len(organs))]
@@ -47,7 +59,9 @@ class OrganSamples(Samples):
         centre = whole.to_world(np.clip(place, margin, whole.shape - margin))
         offset = whole.direction @ (np.array(self.patch) - 1) * SPACING_MM / 2
         upright = Grid.regular(self.patch, SPACING_MM, centre - offset, whole.direction)
-        ct, bend = source.variant(tilted(upright, random, sizes=(0.8, 1.35), stretch=0.15, mirror=False), random)
+        ct, bend = source.variant(
+            tilted(upright, random, sizes=(0.8, 1.35), stretch=0.15, mirror=False), random, self.bend_mm
+        )
         frame = source.frame.copy()
         frame[:3, 3] += random.normal(0, 0.07, 3)
         return {

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from slipwarp.data.outputs import check_writable, staged
 from slipwarp.describing import described
 from slipwarp.errors import InputError
+from slipwarp.kernels.operators import has_bfloat16
 from slipwarp.training.samples import Sample, Samples
 from slipwarp.weights import shipped, with_weights
 
@@ -62,7 +63,7 @@ class RegistrationTrainer(Trainer):
         self.folder, self.weights = Path(str(output_dir)), weights
         self.batch_size, self.workers, self.clip = batch_size, workers, clip
         self.learning_rate, self.anneal = learning_rate, anneal
-        self.bfloat16 = _has_bfloat16(self.state.device) if amp is None else amp
+        self.bfloat16 = has_bfloat16(self.state.device) if amp is None else amp
         self.best = math.inf
         recipe = described([network, objective, samples, batch_size, weights and Path(weights)])
         self.recipe = hashlib.sha256(json.dumps(recipe).encode()).hexdigest()
@@ -182,10 +183,3 @@ def check_output_dir(folder: Path, weights: str | None, resuming: bool) -> None:
 def save_checkpoint(content: dict[str, Any], path: Path) -> None:
     with staged(path.parent, [path.name]) as scratch, (scratch / path.name).open("wb") as stream:
         torch.save(content, stream)
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    """Emulated, it would be slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
