@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from monai.bundle import ConfigParser, ReferenceResolver
+from monai.bundle import ComponentLocator, ConfigParser, ReferenceResolver
 from monai.bundle.utils import merge_kv
 
 from slipwarp.data.images import naming
@@ -17,6 +17,7 @@ from slipwarp.weights import ROOT
 Overlays = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 PRESETS = ("best", "fast", "network", "refine", "paper")
 """`best` is inference.json itself, and each of the others an overlay of the same name beside it."""
+_LOCATOR = ComponentLocator()  # Shared, because each new one searches all of MONAI.
 
 
 def models() -> list[str]:
@@ -33,6 +34,7 @@ def build_pipeline(
     folder = ROOT / "configs" / model
     files = [folder / "inference.json", *([] if preset == "best" else [folder / f"{preset}.json"])]
     parser = ConfigParser(ConfigParser.load_config_files(files))
+    parser.locator = _LOCATOR
     for path in [overlays] if isinstance(overlays, str | os.PathLike) else overlays:
         with naming(str(path)):
             _apply(parser, ConfigParser.load_config_file(Path(path).expanduser()) or {}, f" in {path}")

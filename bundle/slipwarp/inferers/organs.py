@@ -7,7 +7,7 @@ from torch import Tensor
 
 from slipwarp.geometry import Grid, Image
 from slipwarp.inferers.scan import Scan
-from slipwarp.kernels.operators import has_bfloat16
+from slipwarp.kernels.operators import native_precision
 from slipwarp.networks import OrganHead
 
 SPACING_MM = 3.0
@@ -40,6 +40,6 @@ def organ_probabilities(scan: Scan, head: OrganHead) -> tuple[Tensor, Grid]:
     scale = np.clip((area_mm2 / _ORDINARY_SECTION_MM2) ** 0.5, 0.75, 1)
     ct = scan.image.rescaled(scan.image.grid.respaced(SPACING_MM * scale))
     image = organ_input(ct, body_frame(scan.body))[None].to(head.logits.weight.device)
-    with torch.autocast(image.device.type, torch.bfloat16, enabled=has_bfloat16(image.device)):
+    with native_precision(image.device):
         logits = head(image)
     return logits[0].softmax(0)[1:], ct.grid

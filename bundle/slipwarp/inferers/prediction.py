@@ -10,6 +10,7 @@ from slipwarp.geometry import Grid, Image
 from slipwarp.geometry.resampling import resample
 from slipwarp.inferers.motion import Motion
 from slipwarp.inferers.scan import Scan
+from slipwarp.kernels import precise
 from slipwarp.networks import DecompositionNetwork, PyramidNetwork, network_input
 
 
@@ -34,7 +35,7 @@ class Prediction:
             nodes = network.sides(image, masks)[-1][0]
             return {"network": motion.with_nodes(nodes, grid.reindexed(nodes.shape[2:], 0, 2))}
         if not isinstance(network, DecompositionNetwork):
-            return {"network": motion.with_nodes(network(image), grid)}
+            return {"network": motion.with_nodes(precise(network(image)), grid)}
         places = (moving, grid.moved(motion.affine)), (fixed, grid)
         maps = [scan.maps.resampled(place) for scan, place in places if scan.maps is not None]
         known = torch.stack([known_voxels(*place) for place in places])

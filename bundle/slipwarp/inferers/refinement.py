@@ -22,6 +22,7 @@ _WALL_DEPTH_MM = 10.0
 _MOMENTUM, _MEMORY = 0.8, 0.95
 # Weaker gradients take proportionally shorter steps. Any less, and a field that is already right jitters.
 _LEAST_PULL = 0.03
+_CONVERGED = 1.05  # A level ends once no pull exceeds a twentieth of that.
 
 
 class Refinement:
@@ -114,6 +115,8 @@ class Refinement:
                 mean.lerp_(gradient, 1 - _MOMENTUM)
                 energy.lerp_(gradient.square_().sum(1, keepdim=True), 1 - _MEMORY)
                 scale = (energy / (3 - 3 * _MEMORY**step)).sqrt_().add_(_LEAST_PULL)
+                if scale.max() < _CONVERGED * _LEAST_PULL:
+                    return
                 size = self.step_size * (1 - 0.8 * (step - 1) / steps) / (1 - _MOMENTUM**step)
                 nodes.addcdiv_(mean, scale, value=-size)
             tick()

@@ -26,6 +26,7 @@ from slipwarp.inferers.refinement import Refinement
 from slipwarp.inferers.scan import Scan
 from slipwarp.inferers.verdict import why_failed
 from slipwarp.kernels import plain
+from slipwarp.kernels.operators import native_precision
 from slipwarp.networks import DecompositionNetwork
 
 
@@ -136,7 +137,7 @@ class RegistrationInferer(Inferer):
                     affine = self.coarse(comparison, initial, self.stop_after)
                 motions = {"coarse": Motion.from_affine(affine, first.image)}
             if self.prediction is not None and network is not None and self.stop_after is None:
-                with _timed(seconds, "network"):
+                with _timed(seconds, "network"), native_precision(fixed.values.device):
                     motions |= self.prediction(first, second, network, motions["coarse"])
             *_, motion = motions.values()
             if self.refinement is not None and self.stop_after is None:

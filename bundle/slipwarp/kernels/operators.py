@@ -30,6 +30,11 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+def native_precision(device: torch.device) -> torch.autocast:
+    """For inference: convolutions in bfloat16 where it is native. The primitives stay in float32."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device))
+
+
 def define(
     schema: str, definition: Callable[..., Tensor], fast: Callable[..., tuple[Tensor, Pullback]]
 ) -> Callable[..., Tensor]:

@@ -62,4 +62,4 @@ class Update(nn.Module):
 
 
 def _channels_last(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts, dim=1).contiguous(memory_format=torch.channels_last_3d)
+    return torch.cat([part.permute(0, 2, 3, 4, 1) for part in parts], dim=4).permute(0, 4, 1, 2, 3)
