@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from slipwarp.geometry import Grid, Image
@@ -71,8 +73,21 @@ class Comparison:
         if not used.any():
             return of_images
         first, second = (maps[used] * scale[used].view(-1, 1, 1, 1) for maps in (first, second))
-        warp_maps = reader(second, grid)
-        return lambda u: of_images(u) + ((warp_maps(u) - first).square().sum(1, keepdim=True) * weight).mean()
+        warp_maps, root = reader(second, grid), (weight / weight.numel()).sqrt()
+        return lambda u: of_images(u) + _SquaredDifference.apply(warp_maps(u), first, root)
+
+
+class _SquaredDifference(torch.autograd.Function):
+    """The sum of ((warped - target) * root)^2. It works in the memory of `warped`: copies would double the time."""
+
+    @staticmethod
+    def forward(ctx: Any, warped: Tensor, target: Tensor, root: Tensor) -> Tensor:
+        ctx.residual, ctx.root = warped.detach().sub_(target).mul_(root), root
+        return ctx.residual.flatten().dot(ctx.residual.flatten())
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.residual.mul_(2 * upstream * ctx.root), None, None
 
 
 def _with_thin_slices(image: Image, spacing_mm: float) -> Image:

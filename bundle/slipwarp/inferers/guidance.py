@@ -37,7 +37,7 @@ class OrganGuidance:
         self,
         organs: Sequence[str],
         weights: Mapping[str, float],
-        fading: Sequence[tuple[float, float]] = ((0.5, 1.0), (0.65, 0.03), (0.9, 0.0)),
+        fading: Sequence[tuple[float, float]] = ((0.5, 1.0), (0.6, 0.1), (0.68, 0.0)),
         least_ml: Mapping[str, float] | None = None,
     ) -> None:
         self.organs, self.weights, self.fading, self.least_ml = organs, weights, fading, least_ml or {}
