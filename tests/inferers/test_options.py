@@ -29,7 +29,7 @@ def test_the_slip_is_kept_with_no_gap_and_one_smooth_field_loses_it(phantom):
     )
     slip = compare_slip(sliding, pair.truth, pair.lungs)
     assert slip.kept >= 0.9 and slip.gap_mm < 0.3 and error_mm(sliding, pair) < 0.5
-    assert compare_slip(smooth, pair.truth, pair.lungs).kept < 0.7
+    assert compare_slip(smooth, pair.truth, pair.lungs).kept < 0.7 and error_mm(smooth, pair) < 1.2
 
 
 def test_a_gap_costs_more_than_a_slip_and_a_slip_more_where_attached():

@@ -37,6 +37,11 @@ class Motion:
         sides_mm = rescale(self.sides_mm[:sides], self.lattice, lattice).expand(sides, -1, -1, -1, -1)
         return sides_mm / cell_mm(lattice, sides_mm)
 
+    def merged(self, lungs: Image | None) -> "Motion":
+        """As one field, blended across the pleura."""
+        inside = 0.0 if lungs is None else lungs.rescaled(self.lattice).values
+        return replace(self, sides_mm=torch.lerp(self.sides_mm[:1], self.sides_mm[-1:], inside))
+
     def with_nodes(self, nodes: Tensor, lattice: Grid) -> "Motion":
         return replace(self, sides_mm=nodes.detach() * cell_mm(lattice, nodes), lattice=lattice)
 

@@ -53,6 +53,7 @@ class Refinement:
 
     def __call__(self, comparison: Comparison, motion: Motion, progress: bool = False) -> Motion:
         lungs = None if self.sliding is None else comparison.fixed.lungs
+        motion = motion.merged(comparison.fixed.lungs) if lungs is None else motion
         cavity = None if lungs is None else Cavity.around(lungs)
         voxels = [math.prod(comparison.fixed.image.grid.coarsened(level["spacing_mm"]).shape) for level in self.levels]
         total = sum(count * level["steps"] for count, level in zip(voxels, self.levels, strict=True))
