@@ -20,7 +20,7 @@ def parsed(model, *names, **overrides):
 
 
 def python(*arguments, **options):
-    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, encoding="utf-8", **options)
 
 
 def bundle(run_id, files, *arguments, **options):

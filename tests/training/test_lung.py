@@ -31,12 +31,12 @@ def weights(path):
 
 
 def test_with_no_dataset_the_command_trains_on_phantoms_and_the_error_falls(tmp_path):
-    done = bundle("training", configs("lung", "train"), "--epochs", 1, "--steps_per_epoch", 60, cwd=tmp_path)
+    done = bundle("training", configs("lung", "train"), "--epochs", 1, "--steps_per_epoch", 200, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     log = EventAccumulator(str(tmp_path / "out/lung_training/logs")).Reload()
     before, after = (event.value for event in log.Scalars("validation/error_mm"))
     assert after < 0.95 * before
-    assert len(log.Scalars("train/loss")) == 60 and log.Tags()["images"]
+    assert len(log.Scalars("train/loss")) == 200 and log.Tags()["images"]
 
 
 def test_a_run_killed_in_an_epoch_resumes_to_the_same_weights(trainer, tmp_path, monkeypatch):

@@ -45,7 +45,7 @@ class CoarseAlignment:
         """The 4x4 transform from fixed to moving points. `start` takes the place of the search."""
         fixed = comparison.fixed
         transform = best_translation(fixed, comparison.moving) if start is None else start
-        if self.cavity_weight != 1 and fixed.lungs is not None and fixed.allowed is None and stop_after is None:
+        if self.cavity_weight != 1 and fixed.lungs is not None and stop_after is None:
             grid = fixed.image.grid.coarsened(self.spacing_mm)
             inside = (Cavity.around(fixed.lungs).depth_mm(grid) > 0).to(fixed.image.values)
             emphasis = Image(1 + (self.cavity_weight - 1) * inside, grid)
@@ -53,7 +53,7 @@ class CoarseAlignment:
             transform = self._level_with_wall(comparison, transform) if start is None else transform
         if stop_after == "translation":
             return transform
-        rigid = stop_after == "rigid"
+        rigid = stop_after == "rigid" or (stop_after is None and (fixed.cone_beam or comparison.moving.cone_beam))
         coarsest_mm = min(self.spacing_mm, comparison.fixed.image.grid.extent_mm.mean() / 20)
         transform = self._fit(comparison, coarsest_mm, transform, rigid=True)
         for spacing_mm in [*[coarsest_mm] * (not rigid), *(self.final_spacings_mm if stop_after else ())]:

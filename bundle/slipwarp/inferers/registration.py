@@ -125,24 +125,25 @@ class RegistrationInferer(Inferer):
                 first = Scan.prepare(fixed, self.finest_mm, fixed_mask, lung_mask)
                 second = Scan.prepare(moving, self.finest_mm, moving_mask)
             comparison = Comparison(first, second, similarity)
+            trusted = self.guidance is None or not (first.cone_beam or second.cone_beam)
             if self.guidance is not None:
                 with _timed(seconds, "organs"):
                     head = network.organs if isinstance(network, DecompositionNetwork) else None
                     first = self.guidance.with_maps(first, head, fixed_labels)
                     second = self.guidance.with_maps(second, head, moving_labels)
-                    comparison = Comparison(first, second, similarity, self.guidance.map_weights())
+                    comparison = Comparison(first, second, similarity, self.guidance.map_weights() * trusted)
             with _timed(seconds, "coarse"):
                 affine = initial if isinstance(initial, np.ndarray) else np.eye(4)
                 if self.coarse is not None and not isinstance(initial, Field):
                     affine = self.coarse(comparison, initial, self.stop_after)
                 motions = {"coarse": Motion.from_affine(affine, first.image)}
-            if self.prediction is not None and network is not None and self.stop_after is None:
+            if self.prediction is not None and network is not None and self.stop_after is None and trusted:
                 with _timed(seconds, "network"), native_precision(fixed.values.device):
                     motions |= self.prediction(first, second, network, motions["coarse"])
             *_, motion = motions.values()
             if self.refinement is not None and self.stop_after is None:
                 with _timed(seconds, "refine"):
-                    if self.guidance is not None:
+                    if self.guidance is not None and trusted:
                         weights = self.guidance.map_weights() * self.guidance.strength(first, second, motion)
                         comparison = replace(comparison, map_weights=weights)
                     motion = motions["refinement"] = self.refinement(comparison, motion, self.progress)

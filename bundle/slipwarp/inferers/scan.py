@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from slipwarp.anatomy import body_and_lungs, bounding_box, foreground, why_not_hounsfield
+from slipwarp.anatomy.field_of_view import is_shaded, truncating_view
 from slipwarp.errors import InputError
 from slipwarp.geometry import AIR_HU, Grid, Image
 from slipwarp.geometry.resampling import resample, rescale
@@ -39,6 +40,7 @@ class Scan:
         hounsfield: False for MR and PET, whose values are scaled to the range of CT.
         unmasked: with a mask, the scan without it. A small region alone is too little to search by.
         emphasis: scales each voxel's weight.
+        cone_beam: it shows too little to fit a scale to, and its values mislead the body network.
     """
 
     image: Image
@@ -49,6 +51,7 @@ class Scan:
     maps: Maps | None = None
     unmasked: "Scan | None" = None
     emphasis: Image | None = None
+    cone_beam: bool = False
 
     @classmethod
     def prepare(cls, image: Image, finest_mm: float, mask: Image | None = None, lungs: Image | None = None) -> "Scan":
@@ -58,11 +61,16 @@ class Scan:
         scan = cls._of(image, finest_mm, hounsfield)
         if not scan.body.values.any():
             raise InputError(f"Cannot use {image.name}: it shows only air.")
+        allowed = truncating_view(image) if hounsfield else None
+        cone_beam = allowed is not None and is_shaded(image, allowed)
         if mask is not None:
-            scan = scan._within(_binary(mask, image.grid), image, finest_mm)
+            given = _binary(mask, image.grid)
+            allowed = given if allowed is None else replace(given, values=given.values * allowed.values)
+        if allowed is not None:
+            scan = scan._within(allowed, image, finest_mm)
         if lungs is not None:
             scan = replace(scan, lungs=_binary(lungs, scan.body.grid))
-        return scan._cropped()
+        return replace(scan._cropped(), cone_beam=cone_beam)
 
     @classmethod
     def _of(cls, image: Image, finest_mm: float, hounsfield: bool) -> "Scan":
