@@ -32,6 +32,6 @@ def truncating_view(ct: Image) -> Image | None:
 
 
 def is_shaded(ct: Image, view: Image) -> bool:
-    """Whether much of the view lies between fat and lung, where cone-beam shading puts soft tissue and CT has little."""
+    """Whether much of the view lies between fat and lung, as soft tissue does under cone-beam shading."""
     hu = ct.values[view.values > 0]
     return bool(((hu > -650) & (hu < -200)).float().mean() > _MOST_BETWEEN_FAT_AND_LUNG)
