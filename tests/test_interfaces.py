@@ -13,10 +13,12 @@ from tests.workflows import bundle, configs, python
 from torch.testing import assert_close
 
 import slipwarp
-from slipwarp import InputError, cli
+from slipwarp import InputError
+from slipwarp.commands.demo import demo
+from slipwarp.commands.register import register
 from slipwarp.data import read_field, read_image, write_image
+from slipwarp.data.stored import FILES
 from slipwarp.metrics import landmark_errors_mm
-from slipwarp.result import FILES
 from slipwarp.weights import shipped
 
 
@@ -126,7 +128,7 @@ def test_a_wrong_option_is_named(breath_files, options, message):
 def test_an_input_is_never_overwritten(breath_files, tmp_path, model):
     moving = shutil.copy(breath_files[1], tmp_path / "warped.nii.gz")
     with pytest.raises(InputError, match="one of the inputs"):
-        cli.register(str(breath_files[0]), str(moving), str(tmp_path), model=model)
+        register(str(breath_files[0]), str(moving), str(tmp_path), model=model)
     with pytest.raises(InputError, match="one of the inputs"):
         slipwarp.register(breath_files[0], moving, model, "network").save(tmp_path)
     assert moving.read_bytes() == breath_files[1].read_bytes()
@@ -152,7 +154,7 @@ def test_help_does_not_load_torch():
 
 
 def test_the_demo_prints_the_error_before_and_after(tmp_path, capsys):
-    cli.demo(str(tmp_path), "network")
+    demo(str(tmp_path), "network")
     words = capsys.readouterr().out.split("Error in the lungs: ")[1].split()
     assert float(words[0]) > 5 and float(words[3]) < 1
 
@@ -168,5 +170,5 @@ def test_scans_that_share_no_anatomy_are_reported_as_failed(breath, result, tmp_
     for slices, path in zip((slice(0, 12), slice(45, 70)), paths, strict=True):
         write_image(breath.fixed.cropped((slices, slice(None), slice(None))), path)
     with pytest.raises(InputError, match="failed"):
-        cli.register(*paths, str(tmp_path / "out"))
+        register(*paths, str(tmp_path / "out"))
     assert record(tmp_path / "out")["failure"] and result.failure is None

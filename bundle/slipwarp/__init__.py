@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from slipwarp.api import register
     from slipwarp.result import Result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["InputError", "Result", "register"]
 
 _HOMES = {"register": "slipwarp.api", "Result": "slipwarp.result"}

@@ -22,6 +22,8 @@ def register(
     lung_mask: ImageSource = None,
     fixed_labels: ImageSource = None,
     moving_labels: ImageSource = None,
+    fixed_series: str | int | None = None,
+    moving_series: str | int | None = None,
     initial: Any = None,
     overlays: Overlays = (),
     **overrides: Any,
@@ -35,6 +37,7 @@ def register(
         fixed_mask, moving_mask: only their non-zero voxels guide the registration.
         lung_mask: the fixed scan's lungs, in place of the automatic mask.
         fixed_labels, moving_labels: organ labels, which guide the body model in place of its own.
+        fixed_series, moving_series: which series or acquisition, of a DICOM folder that holds several.
         initial: a 4x4 matrix in LPS mm, a `Field`, or an ITK transform or field file; from fixed to moving.
         overlays: JSON or YAML files to lay over the config.
         overrides: entries of the config, such as `stop_after="rigid"`, `device`, `weights` or `progress`.
@@ -44,10 +47,11 @@ def register(
     """
     sources = {"fixed_mask": fixed_mask, "moving_mask": moving_mask, "lung_mask": lung_mask, "initial": initial}
     sources |= {"fixed_labels": fixed_labels, "moving_labels": moving_labels}
+    sources |= {"fixed_series": fixed_series, "moving_series": moving_series}
     if model != "auto":
         return build_pipeline(model, preset, overlays, overrides)(fixed, moving, **sources)
     began = time.perf_counter()
-    scans = read_image(fixed, "fixed scan"), read_image(moving, "moving scan")
+    scans = read_image(fixed, "fixed scan", fixed_series), read_image(moving, "moving scan", moving_series)
     chest = fixed_labels is None and moving_labels is None and (lung_mask is not None or all(map(is_chest_scan, scans)))
     spent = time.perf_counter() - began
     result = build_pipeline("lung" if chest else "body", preset, overlays, overrides)(*scans, **sources)

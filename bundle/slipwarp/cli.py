@@ -1,89 +1,20 @@
-"""The `slipwarp` command. Heavy imports wait until a command needs them."""
+"""The `slipwarp` command."""
 
 import sys
-from pathlib import Path
-from typing import Any
+from importlib import import_module
+from pkgutil import iter_modules
 
 import fire
-from fire.decorators import SetParseFn
 
 import slipwarp
-from slipwarp.errors import InputError, show_input_errors_in_one_line
-
-_TEXT = "fixed", "moving", "out_dir", "fixed_mask", "moving_mask", "lung_mask", "initial", "overlay", "weights"
-
-
-@SetParseFn(str, *_TEXT, "fixed_labels", "moving_labels")  # Otherwise fire reads paths such as 001 or 1e3 as numbers.
-def register(
-    fixed: str,
-    moving: str,
-    out_dir: str,
-    *unexpected: str,
-    model: str = "auto",
-    preset: str = "best",
-    fixed_mask: str = "",
-    moving_mask: str = "",
-    lung_mask: str = "",
-    fixed_labels: str = "",
-    moving_labels: str = "",
-    initial: str = "",
-    stop_after: str = "",
-    overlay: str = "",
-    **config: Any,
-) -> None:
-    """Register two scans, and write field.nii.gz, warped.nii.gz and result.json.
-
-    Args:
-        fixed: The scan whose grid the results lie on: NIfTI, MetaImage, NRRD or a DICOM folder.
-        moving: The scan that is warped onto it.
-        out_dir: The folder for the results.
-        unexpected: Nothing; further words are an error.
-        model: lung, body, or auto: lung for two chest scans, else body.
-        preset: best, fast, network, refine (no weights; also for MR and PET) or paper.
-        fixed_mask: Only its non-zero voxels guide the registration.
-        moving_mask: The same, for the moving scan.
-        lung_mask: The fixed scan's lungs, in place of the automatic mask.
-        fixed_labels: Organ labels, which guide the body model in place of its own.
-        moving_labels: The same, for the moving scan.
-        initial: An ITK transform or displacement field to start from.
-        stop_after: translation, rigid or affine.
-        overlay: A JSON or YAML file to lay over the config.
-        config: Any entry of the config, such as --device, --weights or --save_blocks.
-    """
-    if unexpected:
-        raise InputError(
-            f"Expected FIXED MOVING OUT_DIR, but also got {unexpected[0]}. Put quotes around paths with spaces."
-        )
-    from slipwarp.data.outputs import check_writable
-    from slipwarp.pipeline import paths, save_and_report
-    from slipwarp.result import FILES
-
-    files = {"fixed_mask": fixed_mask, "moving_mask": moving_mask, "lung_mask": lung_mask, "initial": initial}
-    files |= {"fixed_labels": fixed_labels, "moving_labels": moving_labels}
-    given = {name: value for name, value in (files | {"stop_after": stop_after, "overlays": overlay}).items() if value}
-    check_writable(Path(out_dir).expanduser(), FILES, paths(fixed, moving, *filter(None, files.values())))
-    options: dict[str, Any] = given | {"progress": sys.stderr.isatty()} | config
-    result = slipwarp.register(fixed, moving, model, preset, **options)
-    print(f"Model {result.settings['model']}, preset {result.settings['preset']}.")
-    save_and_report(result, out_dir)
-
-
-@SetParseFn(str, "out_dir")
-def demo(out_dir: str = "out/demo", preset: str = "best") -> None:
-    """Register a generated breathing torso whose sliding motion is known, and print the error.
-
-    Args:
-        out_dir: The folder for the two scans and the results.
-        preset: best, fast, network, refine or paper.
-    """
-    from slipwarp.demo import run_demo
-
-    run_demo(Path(out_dir), preset)
+from slipwarp import commands
+from slipwarp.errors import show_input_errors_in_one_line
 
 
 def main() -> None:
     if sys.argv[1:] == ["--version"]:
         print(slipwarp.__version__)
-    else:
-        show_input_errors_in_one_line()
-        fire.Fire({"register": register, "demo": demo}, name="slipwarp")
+        return
+    show_input_errors_in_one_line()
+    names = [module.name for module in iter_modules(commands.__path__)]
+    fire.Fire({name: getattr(import_module(f"slipwarp.commands.{name}"), name) for name in names}, name="slipwarp")

@@ -13,11 +13,13 @@ from slipwarp.data import ImageSource, read_image, read_transform
 from slipwarp.data.images import path_of
 from slipwarp.data.labels import LabelValues, read_labels
 from slipwarp.data.outputs import check_writable
+from slipwarp.data.stored import FILES
 from slipwarp.describing import described
+from slipwarp.devices import default_device
 from slipwarp.errors import InputError
 from slipwarp.geometry import Field, Image
 from slipwarp.inferers import RegistrationInferer
-from slipwarp.result import FILES, Result
+from slipwarp.result import Result
 from slipwarp.synthesis import Phantom
 from slipwarp.weights import with_weights
 
@@ -37,13 +39,13 @@ class Pipeline:
         inferer: RegistrationInferer,
         network: nn.Module | None = None,
         weights: str | None = None,
-        device: str = "cpu",
+        device: str | None = None,
         label_values: LabelValues = None,
         save_blocks: bool = False,
         model: str = "",
         preset: str = "",
     ) -> None:
-        self.inferer, self.device, self.network = inferer, _usable(device), None
+        self.inferer, self.device, self.network = inferer, _usable(device or default_device()), None
         self.label_values, self.save_blocks = label_values, save_blocks
         self.settings = {"model": model, "preset": preset, "device": str(self.device), "inferer": described(inferer)}
         if inferer.prediction is not None:
@@ -52,14 +54,23 @@ class Pipeline:
             self.network = with_weights(network, weights).to(self.device)
             self.settings |= {"network": type(network).__name__, "weights": Path(weights).name}
 
-    def __call__(self, fixed: ImageSource, moving: ImageSource, initial: Any = None, **masks: ImageSource) -> Result:
+    def __call__(
+        self,
+        fixed: ImageSource,
+        moving: ImageSource,
+        initial: Any = None,
+        fixed_series: str | int | None = None,
+        moving_series: str | int | None = None,
+        **masks: ImageSource,
+    ) -> Result:
         """`initial` and the masks and labels are those of `RegistrationInferer.estimate`, or files that hold them."""
         began = time.perf_counter()
         sources = {"fixed": fixed, "moving": moving} | {name: mask for name, mask in masks.items() if mask is not None}
-        images = {name: self._read(source, name) for name, source in sources.items()}
+        series = {"fixed": fixed_series, "moving": moving_series}
+        images = {name: self._read(source, name, series.get(name)) for name, source in sources.items()}
         start = None if initial is None else read_transform(initial)
         if isinstance(start, Field):
-            start = Field(start.vectors_mm.to(self.device), start.grid)
+            start = start.to(self.device)
         read = time.perf_counter() - began
         estimate = self.inferer.estimate(network=self.network, initial=start, **images)
         seconds = {"read": read, **estimate.seconds, "total": time.perf_counter() - began}
@@ -85,12 +96,12 @@ class Pipeline:
             raise InputError("Give both --fixed and --moving.")
         save_and_report(self(fixed, moving, **options), str(output_dir))
 
-    def _read(self, source: ImageSource, name: str) -> Image:
+    def _read(self, source: ImageSource, name: str, series: str | int | None) -> Image:
         if name.endswith("labels") and self.inferer.guidance is not None:
             image = read_labels(source, self.inferer.guidance.organs, self.label_values)
         else:
-            image = read_image(source, name.replace("_", " ") if "_" in name else f"{name} scan")
-        return Image(image.values.to(self.device), image.grid, image.name)
+            image = read_image(source, name.replace("_", " ") if "_" in name else f"{name} scan", series)
+        return image.to(self.device)
 
 
 def save_and_report(result: Result, out_dir: str | os.PathLike[str]) -> None:

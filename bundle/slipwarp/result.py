@@ -15,12 +15,10 @@ import slipwarp
 from slipwarp.anatomy import kind_of
 from slipwarp.data import write_field, write_image
 from slipwarp.data.outputs import check_writable, staged
+from slipwarp.data.stored import FILES, FORMAT_VERSION
 from slipwarp.geometry import Field, Image
 from slipwarp.inferers import Estimate
 from slipwarp.metrics import jacobian_figures, pattern_correlation
-
-FORMAT_VERSION = 1
-FILES = ("field.nii.gz", "warped.nii.gz", "result.json")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -89,6 +87,7 @@ class Result:
             "slipwarp_version": slipwarp.__version__,
             "fixed": self.fixed.name,
             "moving": self.moving.name,
+            "inputs": {"fixed": _described(self.fixed), "moving": _described(self.moving)},
             "failure": self.failure,
             "files": files,
             "settings": self.settings,
@@ -103,3 +102,7 @@ class Result:
             f"{outcome} in {self.seconds['total']:.1f} s. Correlation {quality['correlation_before']:.2f} -> "
             f"{quality['correlation_after']:.2f}; folding off the chest wall {quality['folding_off_wall_pct']:.2f} %."
         )
+
+
+def _described(scan: Image) -> dict[str, Any]:
+    return {**scan.source, "shape": scan.grid.shape, "affine_lps_mm": scan.grid.affine.tolist()}

@@ -40,13 +40,14 @@ def path_of(source: ImageSource) -> Path | None:
     return Path(source).expanduser().absolute() if is_path(source) else None
 
 
-def read_image(source: ImageSource, role: str = "image") -> Image:
+def read_image(source: ImageSource, role: str = "image", series: str | int | None = None) -> Image:
     """A 3D image with finite values. `role` names it in errors when it has no path."""
     name = str(source) if is_path(source) else source.name if isinstance(source, Image) else f"the {role}"
     with naming(name):
         array, affine = _load(source, _check_volume)
         values = _finite_tensor(array.reshape(array.shape[:3], order="A"))
-        return Image(values, _upright_grid(array.shape[:3], affine), name)
+        known = {"path": str(path)} if (path := path_of(source)) else {}
+        return Image(values, _upright_grid(array.shape[:3], affine), name, getattr(source, "source", known))
 
 
 def read_field(path: str | os.PathLike[str]) -> Field:

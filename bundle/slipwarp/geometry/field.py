@@ -61,6 +61,9 @@ class Field:
         order, flips = grid.axial_order()
         return cls(restore_order(vectors_mm.flip([1 + axis for axis in flips]) if flips else vectors_mm, order), grid)
 
+    def to(self, device: torch.device | str) -> "Field":
+        return Field(self.vectors_mm.to(device), self.grid)
+
     def ddf_voxels(self) -> Tensor:
         """In MONAI's convention, for a moving image on the same grid."""
         return transform_vectors(np.linalg.inv(self.grid.voxel_edges_mm), self.vectors_mm)

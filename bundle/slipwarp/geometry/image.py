@@ -1,6 +1,7 @@
 """A scan, label map or dose grid, with its place in the patient."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from monai.data import MetaTensor
@@ -24,15 +25,23 @@ def grid_of(tensor: Tensor, index: int = 0) -> Grid:
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """`values` of shape (X, Y, Z) on `grid`. `name` is what error messages call it."""
+    """`values` of shape (X, Y, Z) on `grid`. `name` is what error messages call it.
+
+    `source` tells where an image was read from: its "path" and, for DICOM, its "series", "series_uid" and
+    "frame_of_reference_uid". Images made from it do not inherit that.
+    """
 
     values: Tensor
     grid: Grid
     name: str = "image"
+    source: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if tuple(self.values.shape) != self.grid.shape:
             raise ValueError(f"Values of shape {tuple(self.values.shape)} do not fit a grid of {self.grid.shape}.")
+
+    def to(self, device: torch.device | str) -> "Image":
+        return replace(self, values=self.values.to(device))
 
     def to_meta_tensor(self) -> MetaTensor:
         """(1, X, Y, Z) with a RAS affine, as MONAI's transforms expect."""

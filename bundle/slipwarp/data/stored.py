@@ -1,0 +1,48 @@
+"""A result folder, opened again."""
+
+import json
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from slipwarp.data.images import naming, read_field
+from slipwarp.geometry import Field, Grid
+
+FORMAT_VERSION = 1
+FIELD, WARPED, RECORD = FILES = "field.nii.gz", "warped.nii.gz", "result.json"
+
+Side = Literal["fixed", "moving"]
+
+
+@dataclass(frozen=True)
+class StoredResult:
+    """`record` is the content of `result.json`."""
+
+    folder: Path
+    record: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str]) -> "StoredResult":
+        folder = Path(folder).expanduser()
+        with naming(str(folder)):
+            if not (folder / RECORD).is_file():
+                raise ValueError(f"it has no {RECORD}, so it is not a finished result")
+        with naming(str(folder / RECORD)):
+            record = json.loads((folder / RECORD).read_bytes())
+            if record["format_version"] > FORMAT_VERSION:
+                raise ValueError("a newer slipwarp wrote it; upgrade this one")
+        return cls(folder, record)
+
+    @cached_property
+    def field(self) -> Field:
+        return read_field(self.folder / FIELD)
+
+    def source(self, side: Side) -> dict[str, Any]:
+        """That scan's `Image.source`, `shape` and `affine_lps_mm`. Empty for results of slipwarp 0.1."""
+        return self.record.get("inputs", {}).get(side, {})
+
+    def grid(self, side: Side) -> Grid | None:
+        source = self.source(side)
+        return Grid(source["shape"], source["affine_lps_mm"]) if source else None
