@@ -149,3 +149,12 @@ def test_the_wall_does_not_settle_one_rib_off(seed, diaphragm_mm):
     moving = Image(pair.moving.values, pair.moving.grid.moved(elsewhere))
     field = slipwarp.register(pair.fixed, moving, preset="network").field
     assert compare_slip(field, pair.truth, pair.lungs).kept > 0.9
+
+
+def test_a_neighbours_motion_takes_the_place_of_coarse_alignment_and_the_network(breath):
+    pipeline = build_pipeline("lung", "fast")
+    scans = breath.fixed.to(pipeline.device), breath.moving.to(pipeline.device)
+    first = pipeline.inferer.estimate(*scans, pipeline.network)
+    second = pipeline.inferer.estimate(*scans, pipeline.network, neighbour=first)
+    assert list(second.blocks) == ["neighbour", "refinement"] and second.fixed is first.fixed
+    assert landmark_errors_mm(second.field, *breath.landmarks()).mean() < 1

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -32,18 +32,25 @@ from slipwarp.networks import DecompositionNetwork
 
 @dataclass(frozen=True)
 class Estimate:
-    """A field, the affine part of it (4x4, LPS mm), the fixed scan as it was used, and each stage's time.
+    """A field, the motion that it was made from, both scans as they were used, and each stage's time.
 
-    `failure` says why the registration failed, if it did.
     `blocks` makes the field as it stood after coarse alignment, each block of the network, and refinement.
     """
 
     field: Field
-    affine: np.ndarray
+    motion: Motion
     fixed: Scan
-    failure: Callable[[], str | None]
+    moving: Scan
     seconds: dict[str, float]
     blocks: dict[str, Callable[[], Field]]
+
+    @property
+    def affine(self) -> np.ndarray:
+        """The linear part of the field: 4x4, in LPS mm."""
+        return self.motion.affine
+
+    def failure(self) -> str | None:
+        return why_failed(self.motion, self.fixed, self.moving)
 
 
 class RegistrationInferer(Inferer):
@@ -101,6 +108,7 @@ class RegistrationInferer(Inferer):
         fixed_labels: Image | None = None,
         moving_labels: Image | None = None,
         initial: np.ndarray | Field | None = None,
+        neighbour: Estimate | None = None,
     ) -> Estimate:
         """Register two images on any grids.
 
@@ -109,6 +117,8 @@ class RegistrationInferer(Inferer):
             lung_mask: the fixed scan's lungs, in place of those found by thresholds.
             fixed_labels, moving_labels: organ i of the guidance as the value i + 1, in place of the organ head.
             initial: a 4x4 matrix takes the place of the search for a translation, a field of all coarse alignment.
+            neighbour: an estimate for the same fixed scan, such as the last phase of a 4D-CT. Its prepared scan is
+                used again, and its motion takes the place of coarse alignment and the network.
         """
         if self.stop_after not in (None, *STAGES):
             raise InputError(f"stop_after must be one of {', '.join(STAGES)}, not {self.stop_after!r}.")
@@ -116,52 +126,63 @@ class RegistrationInferer(Inferer):
             raise InputError("Organ labels guide only the body model. Use --model body, or leave them out.")
         similarity = self._similarity_for(fixed, moving)
         seconds: dict[str, float] = {}
+        timed = partial(_timed, seconds, fixed.values.device)
         # Callers such as MONAI's evaluators turn gradients off and mixed precision on.
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast(fixed.values.device.type, enabled=False):
-            with _timed(seconds, "prepare"):
+            with timed("prepare"):
                 if isinstance(initial, Field):
                     moving, moving_mask = _through(initial, fixed.grid, moving, moving_mask)
                     moving_labels = moving_labels and initial.warp(moving_labels, "labels")
-                first = Scan.prepare(fixed, self.finest_mm, fixed_mask, lung_mask)
+                first = neighbour.fixed if neighbour else Scan.prepare(fixed, self.finest_mm, fixed_mask, lung_mask)
                 second = Scan.prepare(moving, self.finest_mm, moving_mask)
-            comparison = Comparison(first, second, similarity)
-            trusted = self.guidance is None or not (first.cone_beam or second.cone_beam)
             if self.guidance is not None:
-                with _timed(seconds, "organs"):
+                with timed("organs"):
                     head = network.organs if isinstance(network, DecompositionNetwork) else None
-                    first = self.guidance.with_maps(first, head, fixed_labels)
+                    first = first if neighbour else self.guidance.with_maps(first, head, fixed_labels)
                     second = self.guidance.with_maps(second, head, moving_labels)
-                    comparison = Comparison(first, second, similarity, self.guidance.map_weights() * trusted)
-            with _timed(seconds, "coarse"):
-                affine = initial if isinstance(initial, np.ndarray) else np.eye(4)
-                if self.coarse is not None and not isinstance(initial, Field):
-                    affine = self.coarse(comparison, initial, self.stop_after)
-                motions = {"coarse": Motion.from_affine(affine, first.image)}
-            if self.prediction is not None and network is not None and self.stop_after is None and trusted:
-                with _timed(seconds, "network"), native_precision(fixed.values.device):
-                    motions |= self.prediction(first, second, network, motions["coarse"])
+            motions = self._motions(Comparison(first, second, similarity), network, neighbour or initial, timed)
             *_, motion = motions.values()
-            if self.refinement is not None and self.stop_after is None:
-                with _timed(seconds, "refine"):
-                    if self.guidance is not None and trusted:
-                        weights = self.guidance.map_weights() * self.guidance.strength(first, second, motion)
-                        comparison = replace(comparison, map_weights=weights)
-                    motion = motions["refinement"] = self.refinement(comparison, motion, self.progress)
 
             def restore(motion: Motion) -> Field:
                 field = motion.field(fixed, first.lungs)
                 return field.compose(initial) if isinstance(initial, Field) else field
 
-            with _timed(seconds, "restore"):
+            with timed("restore"):
                 field = restore(motion)
-        return Estimate(
-            field,
-            affine,
-            first,
-            partial(why_failed, motion, first, second),
-            seconds,
-            {name: partial(restore, m) for name, m in motions.items()},
-        )
+        return Estimate(field, motion, first, second, seconds, {k: partial(restore, m) for k, m in motions.items()})
+
+    def _motions(
+        self,
+        comparison: Comparison,
+        network: nn.Module | None,
+        start: Estimate | Field | np.ndarray | None,
+        timed: Callable[[str], AbstractContextManager[None]],
+    ) -> dict[str, Motion]:
+        """The motion after each stage that runs."""
+        fixed, moving, guidance = comparison.fixed, comparison.moving, self.guidance
+        if guidance is not None and (fixed.cone_beam or moving.cone_beam):
+            guidance, network = None, None  # Its values mislead the organ head, on which the blocks rely.
+        if guidance is not None:
+            comparison = replace(comparison, map_weights=guidance.map_weights())
+        if isinstance(start, Estimate):
+            motions = {"neighbour": start.motion}
+        else:
+            with timed("coarse"):
+                affine = start if isinstance(start, np.ndarray) else np.eye(4)
+                if self.coarse is not None and not isinstance(start, Field):
+                    affine = self.coarse(comparison, start, self.stop_after)
+                motions = {"coarse": Motion.from_affine(affine, fixed.image)}
+            if self.prediction is not None and network is not None and self.stop_after is None:
+                with timed("network"), native_precision(fixed.image.values.device):
+                    motions |= self.prediction(fixed, moving, network, motions["coarse"])
+        if self.refinement is not None and self.stop_after is None:
+            *_, motion = motions.values()
+            with timed("refine"):
+                if guidance is not None:
+                    weights = guidance.map_weights() * guidance.strength(fixed, moving, motion)
+                    comparison = replace(comparison, map_weights=weights)
+                motions["refinement"] = self.refinement(comparison, motion, self.progress)
+        return motions
 
     def _similarity_for(self, *images: Image) -> nn.Module:
         for image in images:
@@ -186,7 +207,9 @@ def _through(initial: Field, grid: Grid, moving: Image, mask: Image | None) -> t
 
 
 @contextmanager
-def _timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
+def _timed(seconds: dict[str, float], device: torch.device, stage: str) -> Iterator[None]:
     began = time.perf_counter()
     yield
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
     seconds[stage] = time.perf_counter() - began

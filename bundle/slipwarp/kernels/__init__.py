@@ -1,6 +1,7 @@
 """The hot primitives. Each is a PyTorch definition and a Numba kernel behind one operator."""
 
 from slipwarp.kernels.buffers import reusing_buffers
+from slipwarp.kernels.constants import constant
 from slipwarp.kernels.correlation import local_correlation
 from slipwarp.kernels.differences import central_differences, jacobian_determinant, squared_gradient
 from slipwarp.kernels.histogram import joint_histogram
@@ -13,6 +14,7 @@ from slipwarp.kernels.separable import blur, gaussian_taps, locally_normalised, 
 __all__ = [
     "blur",
     "central_differences",
+    "constant",
     "expand",
     "gaussian_taps",
     "jacobian_determinant",
