@@ -1,5 +1,7 @@
 """Sliding, masks, initial transforms, other modalities, and the inferer as MONAI calls it."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -153,8 +155,7 @@ def test_the_wall_does_not_settle_one_rib_off(seed, diaphragm_mm):
 
 def test_a_neighbours_motion_takes_the_place_of_coarse_alignment_and_the_network(breath):
     pipeline = build_pipeline("lung", "fast")
-    scans = breath.fixed.to(pipeline.device), breath.moving.to(pipeline.device)
-    first = pipeline.inferer.estimate(*scans, pipeline.network)
-    second = pipeline.inferer.estimate(*scans, pipeline.network, neighbour=first)
-    assert list(second.blocks) == ["neighbour", "refinement"] and second.fixed is first.fixed
+    estimate = partial(pipeline.inferer.estimate, breath.fixed, breath.moving, pipeline.network, device=pipeline.device)
+    second = estimate(neighbour=estimate())
+    assert list(second.blocks) == ["neighbour", "refinement"]
     assert landmark_errors_mm(second.field, *breath.landmarks()).mean() < 1

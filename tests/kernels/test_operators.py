@@ -1,4 +1,4 @@
-"""Every Numba kernel (float32) against its PyTorch definition (float64): values and gradients."""
+"""Every fast kernel (float32) against its PyTorch definition (float64, on the CPU): values and gradients."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from slipwarp import kernels
+from slipwarp.devices import default_device
 
 shapes = st.tuples(*[st.integers(1, 13)] * 3)
 seeds = st.integers(0, 2**16)
@@ -19,14 +20,17 @@ def random(*shape):
 
 def assert_matches_definition(operation, *inputs, tolerance=2e-4):
     results = []
-    for dtype in (torch.float32, torch.float64):
-        leaves = [tensor.to(dtype).clone().requires_grad_() for tensor in inputs]
+    gpus = [(torch.float32, "cuda")] * torch.cuda.is_available()
+    for dtype, device in [(torch.float32, "cpu"), *gpus, (torch.float64, "cpu")]:
+        leaves = [tensor.to(device, dtype).clone().requires_grad_() for tensor in inputs]
         output = operation(*leaves)
         upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
-        results.append([output, *torch.autograd.grad(output, leaves, upstream.to(dtype), materialize_grads=True)])
+        results.append([output, *torch.autograd.grad(output, leaves, upstream.to(output), materialize_grads=True)])
     assert "Fast" in results[0][0].grad_fn.name() + str(results[0][0].grad_fn.next_functions)
-    for fast, definition in zip(*results, strict=True):
-        assert_close(fast.double(), definition, rtol=tolerance, atol=tolerance * max(1, definition.abs().max().item()))
+    for *found, definition in zip(*results, strict=True):
+        scale = max(1, definition.abs().max().item())
+        for fast in found:
+            assert_close(fast.double().cpu(), definition, rtol=tolerance, atol=tolerance * scale)
 
 
 @given(shapes, shapes, st.sampled_from([None, -7.0]), st.booleans(), seeds)
@@ -88,9 +92,17 @@ def test_joint_histogram(count, bins, seed):
     assert_matches_definition(lambda a, b: kernels.joint_histogram(a, b, weight, bins), a, b)
 
 
+@given(shapes, st.sampled_from([torch.uint8, torch.int16, torch.float16, torch.bfloat16]), seeds)
+def test_narrow_types_are_widened_before_any_arithmetic(shape, dtype, seed):
+    torch.manual_seed(seed)
+    image, ddf = (200 * random(1, 2, *shape).abs()).clamp(max=255).to(dtype), random(1, 3, *shape)
+    for operation in (lambda values: kernels.sample(values, ddf), lambda values: kernels.blur(values, 1.2)):
+        assert_close(operation(image).double(), operation(image.double()), rtol=0, atol=0.01)
+
+
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), -1e30])
 def test_wild_displacements_read_nothing_outside_the_image(bad):
-    values = kernels.sample(torch.ones(1, 1, 4, 4, 4), torch.full((1, 3, 4, 4, 4), bad))
+    values = kernels.sample(torch.ones(1, 1, 4, 4, 4, device=default_device()), torch.full((1, 3, 4, 4, 4), bad))
     assert ((values == 1) | values.isnan()).all()
 
 

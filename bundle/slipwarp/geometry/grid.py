@@ -9,14 +9,16 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from slipwarp.kernels.scripting import Shape
+
 RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 """Takes the affines of nibabel and MONAI to ours, and ours back to theirs."""
 
 
-def linear_in_index(matrix: Tensor, shape: Sequence[int]) -> Tensor:
+def linear_in_index(matrix: Tensor, shape: Shape) -> Tensor:
     """matrix[:3] @ (i, j, k, 1) at every voxel: (3, *shape), float32."""
     rows = matrix[:3].float()
-    x, y, z = (rows[:, axis, None] * torch.arange(n, device=rows.device) for axis, n in enumerate(shape))
+    x, y, z = [rows[:, axis, None] * torch.arange(n, device=rows.device) for axis, n in enumerate(shape)]
     return ((x + rows[:, 3:])[:, :, None] + y[:, None, :])[..., None] + z[:, None, None, :]
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from slipwarp.geometry.grid import Grid
 from slipwarp.kernels import sample, separable
+from slipwarp.kernels.constants import made_once
 
 _ROW = 512  # Points are sampled as rows of a volume, which the kernel shares between threads.
 
@@ -72,11 +73,16 @@ def rescale(values: Tensor, source: Grid, target: Grid, cubic: bool = False) -> 
     steps = np.diag(relation)[:3]
     if not np.allclose(relation[:3, :3], np.diag(steps), atol=1e-5):
         raise ValueError("Only grids with parallel axes can be rescaled.")
-    matrices = []
-    for size, count, start, step in zip(source.shape, target.shape, relation[:3, 3], steps, strict=True):
-        centres = np.clip(start + step * np.arange(count), 0, size - 1).round(4)
-        t = np.abs(centres[:, None] - np.arange(size)) / max(round(abs(step), 4), 1)
-        catmull_rom = np.where(t < 1, (1.5 * t - 2.5) * t**2 + 1, -0.5 * (t - 1) * (t - 2) ** 2 * (t < 2))
-        weights = catmull_rom if cubic else np.maximum(1 - t, 0)
-        matrices.append(torch.from_numpy(weights / weights.sum(1, keepdims=True)))
-    return separable(values, matrices)
+    axes = zip(source.shape, target.shape, relation[:3, 3].round(7).tolist(), steps.round(9).tolist(), strict=True)
+    return separable(values, [_rescaling(*axis, cubic) for axis in axes])
+
+
+@made_once
+def _rescaling(size: int, count: int, start: float, step: float, cubic: bool) -> Tensor:
+    centres = np.clip(start + step * np.arange(count), 0, size - 1).round(4)
+    t = np.abs(centres[:, None] - np.arange(size)) / max(round(abs(step), 4), 1)
+    if cubic:  # Catmull-Rom
+        weights = np.where(t < 1, (1.5 * t - 2.5) * t**2 + 1, -0.5 * (t - 1) * (t - 2) ** 2 * (t < 2))
+    else:
+        weights = np.maximum(1 - t, 0)
+    return torch.from_numpy(weights / weights.sum(1, keepdims=True)).float()

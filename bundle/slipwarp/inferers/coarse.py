@@ -8,11 +8,11 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
-from slipwarp.anatomy import Cavity
 from slipwarp.geometry import Image
-from slipwarp.geometry.field import affine_vectors
+from slipwarp.geometry.grid import linear_in_index
 from slipwarp.inferers.comparison import Comparison
 from slipwarp.inferers.translation import best_translation
+from slipwarp.kernels.replay import Differentiated, can_replay
 
 _BREATH_MM = 24.0
 STAGES = ("translation", "rigid", "affine")
@@ -45,9 +45,9 @@ class CoarseAlignment:
         """The 4x4 transform from fixed to moving points. `start` takes the place of the search."""
         fixed = comparison.fixed
         transform = best_translation(fixed, comparison.moving) if start is None else start
-        if self.cavity_weight != 1 and fixed.lungs is not None and stop_after is None:
+        if self.cavity_weight != 1 and stop_after is None and fixed.cavity is not None:
             grid = fixed.image.grid.coarsened(self.spacing_mm)
-            inside = (Cavity.around(fixed.lungs).depth_mm(grid) > 0).to(fixed.image.values)
+            inside = (fixed.cavity.depth_mm(grid) > 0).to(fixed.image.values)
             emphasis = Image(1 + (self.cavity_weight - 1) * inside, grid)
             comparison = replace(comparison, fixed=replace(fixed, emphasis=emphasis))
             transform = self._level_with_wall(comparison, transform) if start is None else transform
@@ -86,10 +86,15 @@ class CoarseAlignment:
             rows = torch.cat([linear, (shift + centre - linear @ centre)[:, None]], dim=1)
             return torch.cat([rows, rows.new_tensor([[0, 0, 0, 1]])])
 
+        loss = Differentiated(
+            lambda steps: mismatch(linear_in_index(steps, grid.shape)), can_replay(comparison.similarity)
+        )
+
         def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
             parameters = torch.tensor(values, requires_grad=True)
-            loss = mismatch(affine_vectors(transform(parameters).to(fixed.values.device), grid))
-            return loss.item(), torch.autograd.grad(loss, parameters)[0].numpy()
+            steps = (transform(parameters) - torch.eye(4)) @ torch.from_numpy(grid.affine)
+            value, slopes = loss(steps.detach().to(fixed.values.device, torch.float32))
+            return value.item(), torch.autograd.grad(steps, parameters, slopes.cpu().double())[0].numpy()
 
         limits = {"maxiter": self.steps, "maxfun": 2 * self.steps, "ftol": 1e-5}
         found = minimize(objective, np.zeros(12), jac=True, method="L-BFGS-B", options=limits)

@@ -1,7 +1,7 @@
 """The mismatch of two scans, at any resolution, as a function of the displacement."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,15 @@ class Comparison:
     moving: Scan
     similarity: nn.Module
     map_weights: Tensor | None = None
+    _levels: dict[tuple[Image, float], Image] = field(default_factory=dict)
 
     def at(self, spacing_mm: float) -> Image:
-        return self.fixed.image.coarsened(spacing_mm)
+        return self._level(self.fixed.image, spacing_mm)
+
+    def _level(self, image: Image, spacing_mm: float) -> Image:
+        if (image, spacing_mm) not in self._levels:
+            self._levels[image, spacing_mm] = image.coarsened(spacing_mm)
+        return self._levels[image, spacing_mm]
 
     def mismatch(self, spacing_mm: float, affine: np.ndarray, start: Tensor, unit_grid: Grid | None = None) -> Term:
         """A function of u (3, ...) on the grid of `at`, which reads the moving scan at affine(x + u(x)).
@@ -35,7 +41,7 @@ class Comparison:
         u is in voxels of `unit_grid`, or else in LPS mm. What is out of view at `start` is left out for good: if
         that followed u, pushing tissue out of view would lower the loss.
         """
-        fixed, moving = self.at(spacing_mm), _with_thin_slices(self.moving.image.coarsened(spacing_mm), spacing_mm)
+        fixed, moving = self.at(spacing_mm), _with_thin_slices(self._level(self.moving.image, spacing_mm), spacing_mm)
         units = affine[:3, :3] @ (np.eye(3) if unit_grid is None else unit_grid.voxel_edges_mm)
 
         def reader(values: Tensor, grid: Grid, fill: float | None = None) -> Term:

@@ -10,6 +10,7 @@ from slipwarp.anatomy import bounding_box, inside_pleura
 from slipwarp.geometry import Field, Grid, Image
 from slipwarp.geometry.field import affine_vectors, transform_vectors
 from slipwarp.geometry.resampling import rescale
+from slipwarp.kernels import constant
 
 _SLAB_VOXELS = 2**21
 
@@ -66,4 +67,4 @@ class Motion:
 
 def cell_mm(lattice: Grid, like: Tensor) -> Tensor:
     """The lattice's spacing, shaped to scale (..., 3, X, Y, Z)."""
-    return like.new_tensor(lattice.spacing_mm.tolist()).view(3, 1, 1, 1)
+    return constant(tuple(lattice.spacing_mm.tolist()), like).view(3, 1, 1, 1)

@@ -40,7 +40,7 @@ class Prediction:
         maps = [scan.maps.resampled(place) for scan, place in places if scan.maps is not None]
         known = torch.stack([known_voxels(*place) for place in places])
         totals = network.chain(image, torch.stack(maps)[None] if maps else None, known[None])
-        return {name: motion.with_nodes(total, grid) for name, total in totals}
+        return {name: motion.with_nodes(total, grid) for name, total in totals.items()}
 
     def grid_for(self, scan: Grid) -> Grid:
         if self.shape is not None:

@@ -15,6 +15,7 @@ from slipwarp.geometry import Grid, Image
 from slipwarp.inferers.comparison import Comparison, Term
 from slipwarp.inferers.motion import Motion, cell_mm
 from slipwarp.kernels import blur, expand, lattice_shape, reusing_buffers
+from slipwarp.kernels.replay import Differentiated, can_replay
 
 # Each side's field goes on beyond the pleura, where it is never read. Full stiffness there would hold it back.
 _STIFFNESS_ELSEWHERE = 0.03
@@ -54,7 +55,7 @@ class Refinement:
     def __call__(self, comparison: Comparison, motion: Motion, progress: bool = False) -> Motion:
         lungs = None if self.sliding is None else comparison.fixed.lungs
         motion = motion.merged(comparison.fixed.lungs) if lungs is None else motion
-        cavity = None if lungs is None else Cavity.around(lungs)
+        cavity = None if lungs is None else comparison.fixed.cavity
         voxels = [math.prod(comparison.fixed.image.grid.coarsened(level["spacing_mm"]).shape) for level in self.levels]
         total = sum(count * level["steps"] for count, level in zip(voxels, self.levels, strict=True))
         layout = "Refining {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
@@ -76,12 +77,16 @@ class Refinement:
     ) -> Motion:
         fixed = comparison.at(spacing_mm)
         lattice = fixed.grid.reindexed(lattice_shape(fixed.grid.shape, stride), 0, stride)
-        nodes = motion.nodes(lattice, 1 if lungs is None else 2).requires_grad_()
+        nodes = motion.nodes(lattice, 1 if lungs is None else 2).detach()
         inside = torch.zeros_like(fixed.values) if lungs is None else inside_pleura(fixed, lungs).float()
-        mismatch = comparison.mismatch(spacing_mm, motion.affine, expand(nodes.detach(), inside, stride), lattice)
+        mismatch = comparison.mismatch(spacing_mm, motion.affine, expand(nodes, inside, stride), lattice)
         roughness = self._roughness(lattice, lungs, cavity)
+        count, replay = nodes[0, 0].numel(), can_replay(comparison.similarity, self.regulariser, self.sliding)
+        loss = Differentiated(
+            lambda nodes: count * (mismatch(expand(nodes, inside, stride)) + roughness(nodes)), replay
+        )
         with reusing_buffers():
-            self._descend(nodes, lambda: mismatch(expand(nodes, inside, stride)) + roughness(nodes), steps, tick)
+            self._descend(nodes, loss, steps, tick)
         return motion.with_nodes(nodes, lattice)
 
     def _roughness(self, lattice: Grid, lungs: Image | None, cavity: Cavity | None) -> Term:
@@ -105,19 +110,16 @@ class Refinement:
 
         return roughness
 
-    def _descend(self, nodes: Tensor, loss: Callable[[], Tensor], steps: int, tick: Callable[[], object]) -> None:
+    def _descend(self, nodes: Tensor, loss: Differentiated, steps: int, tick: Callable[[], object]) -> None:
         """Adam on a blurred gradient. A node's three components share one scale, so no axis is favoured."""
         mean, energy = torch.zeros_like(nodes), torch.zeros_like(nodes[:, :1])
-        count = nodes[0, 0].numel()
         for step in range(1, steps + 1):
-            (gradient,) = torch.autograd.grad(count * loss(), nodes)
-            with torch.no_grad():
-                gradient = blur(gradient, self.gradient_sigma)
-                mean.lerp_(gradient, 1 - _MOMENTUM)
-                energy.lerp_(gradient.square_().sum(1, keepdim=True), 1 - _MEMORY)
-                scale = (energy / (3 - 3 * _MEMORY**step)).sqrt_().add_(_LEAST_PULL)
-                if scale.max() < _CONVERGED * _LEAST_PULL:
-                    return
-                size = self.step_size * (1 - 0.8 * (step - 1) / steps) / (1 - _MOMENTUM**step)
-                nodes.addcdiv_(mean, scale, value=-size)
+            gradient = blur(loss(nodes)[1], self.gradient_sigma)
+            mean.lerp_(gradient, 1 - _MOMENTUM)
+            energy.lerp_(gradient.square_().sum(1, keepdim=True), 1 - _MEMORY)
+            scale = (energy / (3 - 3 * _MEMORY**step)).sqrt_().add_(_LEAST_PULL)
+            if scale.max() < _CONVERGED * _LEAST_PULL:
+                return
+            size = self.step_size * (1 - 0.8 * (step - 1) / steps) / (1 - _MOMENTUM**step)
+            nodes.addcdiv_(mean, scale, value=-size)
             tick()

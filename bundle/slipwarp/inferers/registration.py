@@ -14,6 +14,7 @@ from monai.inferers import Inferer
 from torch import Tensor, nn
 
 from slipwarp.anatomy import kind_of, why_not_hounsfield
+from slipwarp.devices import moved
 from slipwarp.errors import InputError
 from slipwarp.geometry import Field, Grid, Image
 from slipwarp.geometry.image import grid_of
@@ -109,6 +110,7 @@ class RegistrationInferer(Inferer):
         moving_labels: Image | None = None,
         initial: np.ndarray | Field | None = None,
         neighbour: Estimate | None = None,
+        device: torch.device | str | None = None,
     ) -> Estimate:
         """Register two images on any grids.
 
@@ -119,37 +121,45 @@ class RegistrationInferer(Inferer):
             initial: a 4x4 matrix takes the place of the search for a translation, a field of all coarse alignment.
             neighbour: an estimate for the same fixed scan, such as the last phase of a 4D-CT. Its prepared scan is
                 used again, and its motion takes the place of coarse alignment and the network.
+            device: where the work runs; by default where `fixed` is. The estimate is always where `fixed` is.
         """
         if self.stop_after not in (None, *STAGES):
             raise InputError(f"stop_after must be one of {', '.join(STAGES)}, not {self.stop_after!r}.")
         if self.guidance is None and (fixed_labels or moving_labels):
             raise InputError("Organ labels guide only the body model. Use --model body, or leave them out.")
+        home, device = fixed.values.device, torch.device(device or fixed.values.device)
+        fixed, moving, initial = moved(fixed, device), moved(moving, device), moved(initial, device)
+        fixed_mask, moving_mask, lung_mask, fixed_labels, moving_labels = (
+            moved(mask, device) for mask in (fixed_mask, moving_mask, lung_mask, fixed_labels, moving_labels)
+        )
         similarity = self._similarity_for(fixed, moving)
         seconds: dict[str, float] = {}
-        timed = partial(_timed, seconds, fixed.values.device)
+        timed = partial(_timed, seconds, device)
         # Callers such as MONAI's evaluators turn gradients off and mixed precision on.
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(fixed.values.device.type, enabled=False):
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
             with timed("prepare"):
                 if isinstance(initial, Field):
                     moving, moving_mask = _through(initial, fixed.grid, moving, moving_mask)
                     moving_labels = moving_labels and initial.warp(moving_labels, "labels")
-                first = neighbour.fixed if neighbour else Scan.prepare(fixed, self.finest_mm, fixed_mask, lung_mask)
+                known = neighbour and moved(neighbour.fixed, device)
+                first = known or Scan.prepare(fixed, self.finest_mm, fixed_mask, lung_mask)
                 second = Scan.prepare(moving, self.finest_mm, moving_mask)
             if self.guidance is not None:
                 with timed("organs"):
                     head = network.organs if isinstance(network, DecompositionNetwork) else None
-                    first = first if neighbour else self.guidance.with_maps(first, head, fixed_labels)
+                    first = known or self.guidance.with_maps(first, head, fixed_labels)
                     second = self.guidance.with_maps(second, head, moving_labels)
             motions = self._motions(Comparison(first, second, similarity), network, neighbour or initial, timed)
             *_, motion = motions.values()
 
             def restore(motion: Motion) -> Field:
                 field = motion.field(fixed, first.lungs)
-                return field.compose(initial) if isinstance(initial, Field) else field
+                return moved(field.compose(initial) if isinstance(initial, Field) else field, home)
 
             with timed("restore"):
                 field = restore(motion)
-        return Estimate(field, motion, first, second, seconds, {k: partial(restore, m) for k, m in motions.items()})
+        blocks: dict[str, Any] = {name: partial(restore, stage) for name, stage in motions.items()}
+        return moved(Estimate(field, motion, first, second, seconds, blocks), home)
 
     def _motions(
         self,
@@ -165,7 +175,7 @@ class RegistrationInferer(Inferer):
         if guidance is not None:
             comparison = replace(comparison, map_weights=guidance.map_weights())
         if isinstance(start, Estimate):
-            motions = {"neighbour": start.motion}
+            motions = {"neighbour": moved(start.motion, fixed.image.values.device)}
         else:
             with timed("coarse"):
                 affine = start if isinstance(start, np.ndarray) else np.eye(4)

@@ -1,10 +1,11 @@
 """A scan made ready for registration."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
-from slipwarp.anatomy import body_and_lungs, bounding_box, foreground, why_not_hounsfield
+from slipwarp.anatomy import Cavity, body_and_lungs, bounding_box, foreground, why_not_hounsfield
 from slipwarp.anatomy.field_of_view import is_shaded, truncating_view
 from slipwarp.errors import InputError
 from slipwarp.geometry import AIR_HU, Grid, Image
@@ -93,6 +94,10 @@ class Scan:
     def _cropped(self) -> "Scan":
         cropped = self.image.cropped(bounding_box(self.body, _MARGIN_MM, self.image.grid))
         return replace(self, image=replace(cropped, values=cropped.values.contiguous()))
+
+    @cached_property
+    def cavity(self) -> Cavity | None:
+        return self.lungs and Cavity.around(self.lungs)
 
     def known(self, grid: Grid) -> Image:
         """On a grid over the same box: 1, or 0 where the user's mask says so.

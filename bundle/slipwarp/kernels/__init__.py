@@ -1,4 +1,4 @@
-"""The hot primitives. Each is a PyTorch definition and a Numba kernel behind one operator."""
+"""The hot primitives. Each is a PyTorch definition and fast kernels behind one operator."""
 
 from slipwarp.kernels.buffers import reusing_buffers
 from slipwarp.kernels.constants import constant

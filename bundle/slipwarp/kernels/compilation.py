@@ -1,6 +1,8 @@
 """Numba settings shared by every kernel."""
 
+import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, wraps
 from types import FunctionType
 from typing import Any
@@ -16,6 +18,7 @@ _OPTIONS: dict[str, Any] = {
     "error_model": "numpy",
     "fastmath": {"contract", "reassoc", "nsz", "arcp"},
 }
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -39,6 +42,8 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
         # Forked DataLoader workers have one thread, and OpenMP aborts if they enter it at all.
         if threads > 1:
             numba.set_num_threads(threads)
-        build(threads > 1)(*(a.detach().numpy() if isinstance(a, Tensor) else a for a in arguments))
+        # Without OpenMP or TBB, Numba aborts if two threads launch at once.
+        with _ONE_AT_A_TIME if threads > 1 and numba.threading_layer() == "workqueue" else nullcontext():
+            build(threads > 1)(*(a.detach().numpy() if isinstance(a, Tensor) else a for a in arguments))
 
     return launch

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache, wraps
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -18,12 +18,14 @@ _COPIES = WeakIdKeyDictionary()
 def made_once(function: Maker) -> Maker:
     """Cache a function that gives a tensor, which callers must not change."""
 
-    @lru_cache(maxsize=1024)
+    @lru_cache(maxsize=256)
     def make(*arguments: Any, **options: Any) -> Tensor:
         with torch.inference_mode(False):  # The tensor must also serve later calls that need gradients.
             return function(*arguments, **options)
 
-    return scripted_as(function)(wraps(function)(lambda *arguments, **options: make(*arguments, **options)))
+    # TorchScript looks for its twin on plain functions only.
+    cached = cast(Maker, wraps(function)(lambda *arguments, **options: make(*arguments, **options)))
+    return scripted_as(function)(cached)
 
 
 def constant(values: tuple[Any, ...], like: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from slipwarp.kernels.buffers import empty
 from slipwarp.kernels.compilation import compiled, kernel
 from slipwarp.kernels.operators import Pullback, define
-from slipwarp.kernels.separable import bands, mix_rows, separable_definition, transpose
+from slipwarp.kernels.separable import bands, mix_rows, separable, transpose
 
 Array = np.ndarray
 _ZERO, _ONE = np.float32(0), np.float32(1)
@@ -33,13 +33,19 @@ def local_correlation(a: Tensor, b: Tensor, mask: Tensor, windows: Sequence[Tens
 def local_correlation_definition(
     a: Tensor, b: Tensor, mask: Tensor, wx: Tensor, wy: Tensor, wz: Tensor, floor: float
 ) -> Tensor:
-    sums = separable_definition(mask * torch.stack([torch.ones_like(a), a, b, a * a, b * b, a * b]), wx, wy, wz)
-    mean_a, mean_b, aa, bb, ab = sums[1:] / sums[0].clamp(min=float(_EMPTY))
+    # Apart, because b seldom needs a gradient.
+    masked_a, masked_b = mask * a, mask * b
+    mass, *of_b = separable(torch.stack([mask, masked_b, masked_b * b]), [wx, wy, wz]).unbind()
+    of_a, share = (
+        separable(torch.stack([masked_a, masked_a * a, masked_a * b]), [wx, wy, wz]),
+        mass.clamp(min=float(_EMPTY)),
+    )
+    (mean_a, aa, ab), (mean_b, bb) = (of_a / share).unbind(), (sums / share for sums in of_b)
     var_a, var_b = aa - mean_a**2, bb - mean_b**2
     varies_a, varies_b = var_a > float(_FLAT) * aa, var_b > float(_FLAT) * bb
     covariance = (ab - mean_a * mean_b) * varies_a * varies_b
     rho = (covariance + floor) * (var_a * varies_a + floor).rsqrt() * (var_b * varies_b + floor).rsqrt()
-    return torch.stack([rho, sums[0]])
+    return torch.stack([rho, mass])
 
 
 def _local_correlation_fast(

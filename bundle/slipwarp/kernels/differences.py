@@ -12,9 +12,11 @@ from torch import Tensor
 
 from slipwarp.kernels.buffers import empty, zeros
 from slipwarp.kernels.compilation import compiled, kernel
-from slipwarp.kernels.operators import Pullback, define
+from slipwarp.kernels.constants import constant
+from slipwarp.kernels.operators import Pullback, define, precise
 
 Array = np.ndarray
+_UNIT_EDGES = (1, 0, 0), (0, 1, 0), (0, 0, 1)
 _SLAB = 4  # Planes per task. Every second slab runs at once, so that no two tasks add to one plane.
 
 
@@ -32,7 +34,7 @@ def jacobian_determinant(field: Tensor, voxel_edges: Tensor | None = None) -> Te
     """
     if field.ndim != 5 or field.shape[1] != 3:
         raise ValueError(f"Expected a field of shape (B, 3, X, Y, Z), got {tuple(field.shape)}.")
-    return _jacobian_determinant(field, torch.eye(3) if voxel_edges is None else voxel_edges)
+    return _jacobian_determinant(field, constant(_UNIT_EDGES, precise(field)) if voxel_edges is None else voxel_edges)
 
 
 def central_differences(volume: Tensor) -> Tensor:
@@ -56,7 +58,8 @@ def squared_gradient_definition(field: Tensor, scale: Tensor) -> Tensor:
 
 def jacobian_determinant_definition(field: Tensor, voxel_edges: Tensor) -> Tensor:
     a, b, c = (_differences(field) + voxel_edges[..., None, None, None]).unbind(2)
-    return (torch.linalg.cross(a, b, dim=1) * c).sum(1) / torch.linalg.det(voxel_edges)
+    volume = (torch.linalg.cross(voxel_edges[0], voxel_edges[1]) * voxel_edges[2]).sum()
+    return (torch.linalg.cross(a, b, dim=1) * c).sum(1) / volume
 
 
 def _fast(determinant: bool) -> Callable[[Tensor, Tensor], tuple[Tensor, Pullback]]:

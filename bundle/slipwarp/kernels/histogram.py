@@ -32,8 +32,10 @@ def joint_histogram_definition(a: Tensor, b: Tensor, weight: Tensor, bins: int) 
     (bins_a, shares_a), (bins_b, shares_b) = window(a), window(b)
     cells = bins_a[..., None] * bins + bins_b[..., None, :]
     shares = (weight[..., None] * shares_a)[..., None] * shares_b[..., None, :]
-    counts = a.new_zeros(len(a), bins * bins).scatter_add(1, cells.flatten(1), shares.flatten(1))
-    return counts.unflatten(1, (bins, bins))
+    # In parts, as one float32 count of millions would no longer feel a voxel.
+    cells = cells + (torch.arange(a.shape[1], device=a.device) % _PARTS * bins**2).view(-1, 1, 1)
+    counts = a.new_zeros(len(a), _PARTS * bins**2).scatter_add(1, cells.flatten(1), shares.flatten(1))
+    return counts.unflatten(1, (_PARTS, bins, bins)).sum(1)
 
 
 def _joint_histogram_fast(a: Tensor, b: Tensor, weight: Tensor, bins: int) -> tuple[Tensor, Pullback]:

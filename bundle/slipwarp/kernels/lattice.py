@@ -1,7 +1,6 @@
 """Control points to a dense field, with one lattice for each side of a sliding surface."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -10,15 +9,17 @@ from torch import Tensor
 
 from slipwarp.kernels.buffers import empty
 from slipwarp.kernels.compilation import compiled, kernel
+from slipwarp.kernels.constants import made_once
 from slipwarp.kernels.operators import Pullback, define
-from slipwarp.kernels.separable import bands, mix_rows, separable_definition, transpose
+from slipwarp.kernels.scripting import Shape
+from slipwarp.kernels.separable import bands, mix_rows, separable, transpose
 
 Array = np.ndarray
 
 
-def lattice_shape(shape: Sequence[int], stride: int) -> tuple[int, ...]:
+def lattice_shape(shape: Shape, stride: int) -> list[int]:
     """Node i lies on voxel i * stride, and the last node on or past the last voxel."""
-    return tuple(-(-(n - 1) // stride) + 1 for n in shape)
+    return [(n + stride - 2) // stride + 1 for n in shape]
 
 
 def expand(nodes: Tensor, inside: Tensor, stride: int) -> Tensor:
@@ -26,21 +27,21 @@ def expand(nodes: Tensor, inside: Tensor, stride: int) -> Tensor:
 
     With two sides, a voxel takes the second where `inside` (X, Y, Z) is 1 and the first where it is 0.
     """
-    if len(nodes) not in (1, 2) or nodes.shape[2:] != lattice_shape(inside.shape, stride):
-        raise ValueError(f"Nodes {tuple(nodes.shape)} do not fit {tuple(inside.shape)} voxels at stride {stride}.")
-    return _expand(nodes, inside, *(_tent(n, stride) for n in inside.shape))
+    if len(nodes) not in (1, 2) or list(nodes.shape[2:]) != lattice_shape(inside.shape, stride):
+        raise ValueError(f"Nodes {list(nodes.shape)} do not fit {list(inside.shape)} voxels at stride {stride}.")
+    x, y, z = inside.shape
+    return _expand(nodes, inside, _tent(x, stride), _tent(y, stride), _tent(z, stride))
 
 
-@lru_cache(maxsize=256)
+@made_once
 def _tent(size: int, stride: int) -> Tensor:
-    with torch.inference_mode(False):
-        distance = torch.arange(size)[:, None] / stride - torch.arange(lattice_shape([size], stride)[0])
-        return (1 - distance.abs()).clamp(min=0)
+    distance = torch.arange(size)[:, None] / stride - torch.arange(lattice_shape([size], stride)[0])
+    return (1 - distance.abs()).clamp(min=0)
 
 
 def expand_definition(nodes: Tensor, inside: Tensor, mx: Tensor, my: Tensor, mz: Tensor) -> Tensor:
-    sides = separable_definition(nodes, mx, my, mz)
-    return torch.lerp(sides[0], sides[-1], inside)
+    sides = separable(nodes, [mx, my, mz]).unbind()
+    return sides[0] if len(sides) == 1 else torch.lerp(sides[0], sides[1], inside.to(nodes))
 
 
 def _expand_fast(nodes: Tensor, inside: Tensor, mx: Tensor, my: Tensor, mz: Tensor) -> tuple[Tensor, Pullback]:

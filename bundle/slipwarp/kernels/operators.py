@@ -1,4 +1,4 @@
-"""Puts a primitive's PyTorch definition and its Numba version behind one `torch.library` operator."""
+"""Puts a primitive's PyTorch definition and its fast versions behind one `torch.library` operator."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,8 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slipwarp.kernels.constants import placed
+from slipwarp.kernels.gpu import has_triton
+from slipwarp.kernels.scripting import scripted_as
+
 Pullback = Callable[[Tensor, Sequence[bool]], Sequence[Tensor | None]]
 """Takes the output's gradient and which arguments want one; gives those of the leading arguments."""
+
+Fast = Callable[..., tuple[Tensor, Pullback]]
 
 _LIBRARY = torch.library.Library("slipwarp", "DEF")
 
@@ -17,10 +23,14 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor.as_subclass(Tensor) if type(tensor) is not Tensor else tensor
 
 
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+
+
+@scripted_as(_widened)
 def precise(tensor: Tensor) -> Tensor:
     """A plain tensor in at least float32: half precision cannot hold coordinates or squared HU."""
-    tensor = plain(tensor)
-    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+    return _widened(plain(tensor))
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -35,16 +45,15 @@ def native_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device))
 
 
-def define(
-    schema: str, definition: Callable[..., Tensor], fast: Callable[..., tuple[Tensor, Pullback]]
-) -> Callable[..., Tensor]:
-    """Register `torch.ops.slipwarp.<name>`: `fast` for float32 on the CPU, `definition` for the rest."""
+def define(schema: str, definition: Callable[..., Tensor], cpu: Fast, gpu: Fast | None = None) -> Callable[..., Tensor]:
+    """Register `torch.ops.slipwarp.<name>`: `cpu` and `gpu` for float32, and `definition` for the rest."""
     name = _LIBRARY.define(schema)
 
-    class Fast(torch.autograd.Function):
+    class FastKernel(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *arguments: Any) -> Tensor:
             ctx.save_for_backward(*(a for a in arguments if isinstance(a, Tensor)))
+            fast = gpu if gpu and arguments[0].is_cuda else cpu
             output, ctx.pullback = fast(*(a.contiguous() if isinstance(a, Tensor) else a for a in arguments))
             return output
 
@@ -59,16 +68,21 @@ def define(
         with torch.autocast(arguments[0].device.type, enabled=False):
             return definition(*arguments)
 
-    def on_cpu(*arguments: Any) -> Tensor:
-        return Fast.apply(*arguments) if arguments[0].dtype == torch.float32 else anywhere(*arguments)
+    def fastest(first: Tensor, *rest: Any) -> Tensor:
+        usable = first.dtype == torch.float32 and (first.is_cpu or has_triton())
+        return FastKernel.apply(first, *rest) if usable else anywhere(first, *rest)
 
     _LIBRARY.impl(name, anywhere, "CompositeImplicitAutograd")
-    _LIBRARY.impl(name, on_cpu, "CPU")
-    _LIBRARY.impl(name, on_cpu, "AutogradCPU")
+    for device in ("CPU", "CUDA") if gpu else ("CPU",):
+        _LIBRARY.impl(name, fastest, device)
+        _LIBRARY.impl(name, fastest, f"Autograd{device}")
     operator = getattr(torch.ops.slipwarp, name).default
 
+    @scripted_as(definition)
     def call(first: Tensor, *rest: Any) -> Tensor:
         first = precise(first)
-        return operator(first, *(plain(a).to(first) if isinstance(a, Tensor) else a for a in rest))
+        arguments = first, *(placed(plain(a), first) if isinstance(a, Tensor) else a for a in rest)
+        # A trace, too, must hold only PyTorch's own operators.
+        return anywhere(*arguments) if torch.jit.is_tracing() else operator(*arguments)
 
     return call

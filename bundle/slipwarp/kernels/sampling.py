@@ -10,18 +10,25 @@ from torch.nn import functional
 
 from slipwarp.kernels.buffers import empty, zeros
 from slipwarp.kernels.compilation import compiled, kernel
-from slipwarp.kernels.operators import Pullback, define
+from slipwarp.kernels.constants import made_once
+from slipwarp.kernels.gpu import on_gpu
+from slipwarp.kernels.operators import Pullback, define, precise
+from slipwarp.kernels.scripting import Shape
 
 Array = np.ndarray
 _ZERO, _HALF, _ONE = np.float32(0), np.float32(0.5), np.float32(1)
-_SAME_GRID = torch.cat([torch.eye(3, 4), torch.eye(3)], dim=1)
+
+
+@made_once
+def _same_grid() -> Tensor:
+    return torch.cat([torch.eye(3, 4), torch.eye(3)], dim=1)
 
 
 def sample(
     image: Tensor,
     ddf: Tensor | None = None,
     matrix: Tensor | None = None,
-    shape: Sequence[int] | None = None,
+    shape: Shape | None = None,
     fill: float | None = None,
     nearest: bool = False,
 ) -> Tensor:
@@ -33,24 +40,26 @@ def sample(
         fill: the value more than half a voxel outside `image`, as in ITK. None repeats the border.
     """
     if ddf is not None:
-        if ddf.ndim != 5 or ddf.shape[:2] != (len(image), 3):
-            raise ValueError(f"Expected a field of shape ({len(image)}, 3, X, Y, Z), got {tuple(ddf.shape)}.")
+        if ddf.ndim != 5 or list(ddf.shape[:2]) != [len(image), 3]:
+            raise ValueError(f"Expected a field of shape ({len(image)}, 3, X, Y, Z), got {list(ddf.shape)}.")
         shape = ddf.shape[2:]
     if shape is None:
         raise ValueError("Give either a field or an output shape.")
-    return _sample(image, ddf, _SAME_GRID if matrix is None else matrix, list(shape), fill, nearest)
+    return _sample(image, ddf, _same_grid() if matrix is None else matrix, list(shape), fill, nearest)
 
 
 def sample_definition(
     image: Tensor, ddf: Tensor | None, matrix: Tensor, shape: list[int], fill: float | None, nearest: bool
 ) -> Tensor:
+    image = precise(image)
+    matrix = matrix.to(image)
     axes = [torch.arange(n, dtype=image.dtype, device=image.device) for n in shape]
     # Sums of products, not a matrix product, which GPUs may round to TensorFloat-32.
     points = matrix[:, 3] + axes[0].view(1, -1, 1, 1, 1) * matrix[:, 0]
     points = points + axes[1].view(-1, 1, 1) * matrix[:, 1] + axes[2].view(-1, 1) * matrix[:, 2]
     if ddf is not None:
-        for axis in range(3):
-            points = points + ddf[:, axis].unsqueeze(-1) * matrix[:, 4 + axis]
+        u, v, w = ddf.unsqueeze(-1).unbind(1)
+        points = points + u * matrix[:, 4] + v * matrix[:, 5] + w * matrix[:, 6]
     size = torch.tensor(image.shape[2:], dtype=image.dtype, device=image.device)
     inside = ((points >= -0.5) & (points < size - 0.5)).all(-1).unsqueeze(1)
     if nearest:
@@ -85,6 +94,7 @@ _sample = define(
     "sample(Tensor image, Tensor? ddf, Tensor matrix, int[] shape, float? fill, bool nearest) -> Tensor",
     sample_definition,
     _sample_fast,
+    on_gpu("sampling"),
 )
 
 # Each output row takes three passes, so that only the copying of corner values is left unvectorised.

@@ -1,7 +1,7 @@
 """One banded matrix along each axis: blurring, pooling and axis-aligned resampling."""
 
+import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -10,22 +10,31 @@ from torch import Tensor
 
 from slipwarp.kernels.buffers import empty
 from slipwarp.kernels.compilation import compiled, kernel
-from slipwarp.kernels.operators import Pullback, define
+from slipwarp.kernels.constants import made_once
+from slipwarp.kernels.gpu import on_gpu
+from slipwarp.kernels.operators import Pullback, define, precise
+from slipwarp.kernels.scripting import Taps, scripted_as
 
 Array = np.ndarray
 
 
-def separable(volume: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+def separable(volume: Tensor, matrices: list[Tensor]) -> Tensor:
     """Multiply the last three axes by three (out, in) matrices. Time grows with their non-zero entries."""
     if [m.shape[1] for m in matrices] != list(volume.shape[-3:]):
-        raise ValueError(f"The matrices do not fit a volume of shape {tuple(volume.shape)}.")
-    return _separable(volume, *matrices)
+        raise ValueError(f"The matrices do not fit a volume of shape {list(volume.shape)}.")
+    return _separable(volume, matrices[0], matrices[1], matrices[2])
 
 
+def _blur_evenly(volume: Tensor, sigma_voxels: float) -> Tensor:
+    return separable(volume, [_gaussian(n, sigma_voxels) for n in volume.shape[-3:]])
+
+
+@scripted_as(_blur_evenly)
 def blur(volume: Tensor, sigma_voxels: float | Sequence[float]) -> Tensor:
     """Gaussian blur of the last three axes, which keeps a constant volume constant up to its border."""
-    sigmas = np.broadcast_to(sigma_voxels, 3).tolist()
-    return separable(volume, [_gaussian(n, sigma) for n, sigma in zip(volume.shape[-3:], sigmas, strict=True)])
+    if isinstance(sigma_voxels, float | int):
+        return _blur_evenly(volume, sigma_voxels)
+    return separable(volume, [_gaussian(n, float(s)) for n, s in zip(volume.shape[-3:], sigma_voxels, strict=True)])
 
 
 def locally_normalised(volume: Tensor, sigma_voxels: float, noise: float) -> Tensor:
@@ -34,30 +43,35 @@ def locally_normalised(volume: Tensor, sigma_voxels: float, noise: float) -> Ten
     return detail * (blur(detail * detail, sigma_voxels) + noise**2).rsqrt()
 
 
-def gaussian_taps(sigma_voxels: float) -> tuple[float, ...]:
+def _gaussian_taps(sigma_voxels: float) -> list[float]:
     radius = int(2.5 * sigma_voxels + 0.5)
-    return tuple(np.exp(-0.5 * (np.arange(-radius, radius + 1) / max(sigma_voxels, 1e-3)) ** 2).tolist())
+    return [math.exp(-0.5 * (step / max(sigma_voxels, 1e-3)) ** 2) for step in range(-radius, radius + 1)]
 
 
-@lru_cache(maxsize=256)
-def window_matrix(size: int, taps: tuple[float, ...], stride: int = 1) -> Tensor:
+def gaussian_taps(sigma_voxels: float) -> tuple[float, ...]:
+    return tuple(_gaussian_taps(sigma_voxels))
+
+
+def windows(size: int, taps: Taps, stride: int = 1) -> Tensor:
     """An odd window centred on every `stride`-th voxel and cut off at the border: (windows, size)."""
-    tap = np.arange(size) - np.arange(0, size, stride)[:, None] + len(taps) // 2
-    weights = np.where((tap >= 0) & (tap < len(taps)), np.take(taps, tap, mode="clip"), 0) / sum(taps)
-    with torch.inference_mode(False):  # The cached tensor must also serve later calls that need gradients.
-        return torch.tensor(weights, dtype=torch.float32)
+    tap = torch.arange(size) - torch.arange(0, size, stride)[:, None] + len(taps) // 2
+    weights = torch.tensor([0.0] + list(taps) + [0.0], dtype=torch.float64)  # noqa: RUF005  TorchScript has no `*`.
+    return (weights / weights.sum()).float()[(tap + 1).clamp(0, len(taps) + 1)]
 
 
-@lru_cache(maxsize=256)
+window_matrix = made_once(windows)
+
+
+@made_once
 def _gaussian(size: int, sigma_voxels: float) -> Tensor:
-    with torch.inference_mode(False):
-        weights = window_matrix(size, gaussian_taps(sigma_voxels))
-        return weights / weights.sum(1, keepdim=True)
+    weights = windows(size, _gaussian_taps(sigma_voxels))
+    return weights / weights.sum(1, keepdim=True)
 
 
 def separable_definition(volume: Tensor, along_x: Tensor, along_y: Tensor, along_z: Tensor) -> Tensor:
-    planes = along_y @ volume @ along_z.T
-    return (along_x @ planes.flatten(-2)).unflatten(-1, planes.shape[-2:])
+    volume = precise(volume)
+    planes = along_y.to(volume) @ volume @ along_z.to(volume).T
+    return (along_x.to(volume) @ planes.flatten(-2)).unflatten(-1, planes.shape[-2:])
 
 
 def _apply(volume: Tensor, matrices: Sequence[Tensor]) -> Tensor:
@@ -75,6 +89,7 @@ _separable = define(
     "separable(Tensor volume, Tensor along_x, Tensor along_y, Tensor along_z) -> Tensor",
     separable_definition,
     _separable_fast,
+    on_gpu("separable"),
 )
 
 

@@ -1,6 +1,6 @@
 """The whole-body field as a chain of blocks, one for each region."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,18 +8,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from slipwarp.kernels import blur, precise, sample
+from slipwarp.kernels.scripting import Shape
 from slipwarp.networks.levels import doubled, halved
 from slipwarp.networks.organs import OrganHead
 from slipwarp.networks.pyramid import OrganPyramid
 
-_LEAST_SIZE_RATIO = 0.2
-_REACH_VOXELS = 6.0
 
-
-def in_both(first: Tensor, second: Tensor) -> Tensor:
+def in_both(first: Tensor, second: Tensor, least_ratio: float = 0.2) -> Tensor:
     """For each channel of two (..., C, X, Y, Z) maps, whether both show it. An organ must not shrink to match none."""
     a, b = first.sum((-3, -2, -1)), second.sum((-3, -2, -1))
-    return torch.minimum(a, b) > (_LEAST_SIZE_RATIO * torch.maximum(a, b)).clamp(min=1)
+    return torch.minimum(a, b) > (least_ratio * torch.maximum(a, b)).clamp(min=1)
 
 
 class DecompositionNetwork(nn.Module):
@@ -43,7 +41,7 @@ class DecompositionNetwork(nn.Module):
         block_shape: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
-        self.organs, self.compose, self.block_shape = organs, compose, block_shape
+        self.organs, self.compose, self.block_shape = organs, compose, block_shape and list(block_shape)
         self.map_names = (*organs.organs, "body", "bone")
         if unknown := {name for block in blocks.values() for name in block["maps"]} - set(self.map_names):
             raise ValueError(
@@ -52,6 +50,7 @@ class DecompositionNetwork(nn.Module):
         self.blocks = nn.ModuleDict({name: block["network"] for name, block in blocks.items()})
         self.channels = {name: [self.map_names.index(m) for m in block["maps"]] for name, block in blocks.items()}
         self.local = {name for name, block in blocks.items() if block.get("local")}
+        self._is_local = {name: name in self.local for name in blocks}
 
     def forward(self, image: Tensor, maps: Tensor | None = None, known: Tensor | None = None) -> Tensor:
         """(B, 2, X, Y, Z) from `network_input`, in axial slices -> (B, 3, X, Y, Z) in voxels.
@@ -60,63 +59,84 @@ class DecompositionNetwork(nn.Module):
             maps: (B, 2, maps, X, Y, Z), moving then fixed. Without them, the images alone are matched.
             known: (B, 2, X, Y, Z), where each scan has voxels.
         """
-        *_, (_, total) = self.chain(image, maps, known)
-        return total
+        return _resized_field(self._totals(image, maps, known)[-1], image.shape[2:])
 
-    def chain(self, image: Tensor, maps: Tensor | None, known: Tensor | None) -> Iterator[tuple[str, Tensor]]:
-        """Each block's name, and the field up to and with it."""
-        shape, inputs = image.shape[2:], self.prepared(image, maps, known)
-        total = torch.zeros_like(inputs[0][:, :1]).repeat(1, 3, 1, 1, 1)
-        for name in self.blocks:
-            total = self.stages(name, total, *inputs, every=False)[-1]
-            yield name, _resized_field(total, shape)
+    def chain(self, image: Tensor, maps: Tensor | None, known: Tensor | None) -> dict[str, Tensor]:
+        """For each block's name, the field up to and with it."""
+        totals = zip(self.blocks, self._totals(image, maps, known), strict=True)
+        return {name: _resized_field(total, image.shape[2:]) for name, total in totals}
 
     def prepared(self, image: Tensor, maps: Tensor | None, known: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The three inputs as the blocks see them."""
-        image = precise(image)
-        maps = image.new_zeros(len(image), 2, len(self.map_names), *image.shape[2:]) if maps is None else maps
-        known = torch.ones_like(image) if known is None else known
-        if self.block_shape is None or tuple(self.block_shape) == image.shape[2:]:
+        image, shape = precise(image), self.block_shape
+        if maps is None:
+            maps = torch.zeros_like(image)[:, :, None].expand(-1, -1, len(self.map_names), -1, -1, -1)
+        if known is None:
+            known = torch.ones_like(image)
+        if shape is None:
             return image, maps, known
-        image, maps, known = (
-            functional.interpolate(v, tuple(self.block_shape), mode="area") for v in (image, maps.flatten(1, 2), known)
-        )
-        return image, maps.unflatten(1, (2, -1)), known
+        parts = [functional.interpolate(part, shape, mode="area") for part in [image, maps.flatten(1, 2), known]]
+        return parts[0], parts[1].unflatten(1, (2, -1)), parts[2]
 
     def stages(
         self, name: str, before: Tensor, image: Tensor, maps: Tensor, known: Tensor, every: bool = True
     ) -> list[Tensor]:
         """The whole field after one block, given the field before it. With `every`, after each of its updates."""
-        block, channels = self.blocks[name], self.channels[name]
-        moving = sample(torch.cat([image[:, :1], maps[:, 0, channels]], dim=1), before)
-        fixed = torch.cat([image[:, 1:], maps[:, 1, channels]], dim=1)
-        both = known[:, 1:] * sample(known[:, :1], before, fill=0)
-        shared = in_both(moving[:, 1:] * both, fixed[:, 1:] * both)[..., None, None, None]
-        moving[:, 1:] *= shared
-        fixed[:, 1:] *= shared
-        reach = torch.ones_like(both)
-        if name in self.local:
-            own = [1 + i for i, channel in enumerate(channels) if channel < len(self.organs.organs)]
-            region = halved((moving[:, own] + fixed[:, own]).sum(1, keepdim=True).clamp(max=1))
-            reach = doubled(blur((10 * blur(region, _REACH_VOXELS / 2)).clamp(max=1), 1.5), both.shape[2:])
-        if not reach.any() and not every:
-            return [before]
+        block, (scans, masks) = self.blocks[name], self._inputs(name, before, image, maps, known)
         if isinstance(block, OrganPyramid):
-            inputs = torch.cat([moving, fixed], dim=1), torch.cat([reach, both], dim=1)
-            fields = block.stages(*inputs) if every else [block(*inputs)]
+            fields = block.stages(scans, masks) if every else [block(scans, masks)]
         else:
-            fields = [precise(block(torch.cat([moving[:, :1], fixed[:, :1]], dim=1)))]
-        totals = []
+            fields = [block(_without_maps(scans))]
+        totals, reach = [], masks[:, :1]
         for field in reversed(fields):
             while field.shape != before.shape:
                 before, reach = halved(before) / 2, halved(reach)
-            field = field * reach
-            totals.append(field + (sample(before, field) if self.compose else before))
+            totals.append(self._added(before, field, reach))
         return totals[::-1]
 
+    def _totals(self, image: Tensor, maps: Tensor | None, known: Tensor | None) -> list[Tensor]:
+        image, prepared_maps, prepared_known = self.prepared(image, maps, known)
+        total = torch.zeros_like(image[:, :1]).repeat(1, 3, 1, 1, 1)
+        totals: list[Tensor] = []
+        for name, block in self.blocks.items():
+            scans, masks = self._inputs(name, total, image, prepared_maps, prepared_known)
+            if bool(masks[:, :1].any()):
+                if hasattr(block, "side_count"):  # TorchScript's way to tell an `OrganPyramid`.
+                    total = self._added(total, block(scans, masks), masks[:, :1])
+                else:
+                    total = self._added(total, block(_without_maps(scans)), masks[:, :1])
+            totals.append(total)
+        return totals
 
-def _resized_field(ddf: Tensor, shape: Sequence[int]) -> Tensor:
-    if ddf.shape[2:] == shape:
+    def _inputs(self, name: str, before: Tensor, image: Tensor, maps: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+        """A block's channels of both scans, and its masks: where it may act, and where both scans are known."""
+        channels = self.channels[name]
+        moving = sample(torch.stack([image[:, 0]] + [maps[:, 0, c] for c in channels], dim=1), before)
+        fixed = torch.stack([image[:, 1]] + [maps[:, 1, c] for c in channels], dim=1)
+        both = known[:, 1:] * sample(known[:, :1], before, fill=0.0)
+        shared = in_both(moving[:, 1:] * both, fixed[:, 1:] * both)[:, :, None, None, None]
+        moving[:, 1:] *= shared
+        fixed[:, 1:] *= shared
+        reach = torch.ones_like(both)
+        if self._is_local[name]:
+            region = torch.zeros_like(both)
+            for index, channel in enumerate(channels, 1):
+                if channel < len(self.organs.organs):
+                    region = region + moving[:, index, None] + fixed[:, index, None]
+            reach = doubled(blur((10 * blur(halved(region.clamp(max=1)), 3.0)).clamp(max=1), 1.5), both.shape[2:])
+        return torch.cat([moving, fixed], dim=1), torch.cat([reach, both], dim=1)
+
+    def _added(self, before: Tensor, field: Tensor, reach: Tensor) -> Tensor:
+        field = precise(field) * reach
+        return field + (sample(before, field) if self.compose else before)
+
+
+def _without_maps(scans: Tensor) -> Tensor:
+    return scans[:, :: scans.shape[1] // 2]
+
+
+def _resized_field(ddf: Tensor, shape: Shape) -> Tensor:
+    if list(ddf.shape[2:]) == list(shape):
         return ddf
-    scale = ddf.new_tensor(shape) / ddf.new_tensor(ddf.shape[2:])
-    return functional.interpolate(ddf * scale.view(3, 1, 1, 1), tuple(shape), mode="trilinear")
+    scale = (torch.tensor(shape) / torch.tensor(ddf.shape[2:])).to(ddf)
+    return functional.interpolate(ddf * scale.view(3, 1, 1, 1), list(shape), mode="trilinear")

@@ -1,22 +1,31 @@
 """Moves volumes between the levels of a pyramid. Voxel i of a level lies on voxel 2 i of the next finer one."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from slipwarp.kernels import separable, window_matrix
+from slipwarp.kernels import separable
+from slipwarp.kernels.constants import made_once
+from slipwarp.kernels.scripting import Shape
+from slipwarp.kernels.separable import windows
 
-_POOL = (1.0, 2.0, 1.0)
+
+def _tents(size: int) -> Tensor:
+    return 2 * windows(size + 1 - size % 2, [1.0, 2.0, 1.0], 2)[:, :size]
 
 
-def _pooling(size: int) -> Tensor:
-    return window_matrix(size + 1 - size % 2, _POOL, 2)[:, :size]
+@made_once
+def _halving(size: int) -> Tensor:
+    return _tents(size) / _tents(size).sum(1, keepdim=True)
+
+
+@made_once
+def _doubling(size: int) -> Tensor:
+    return _tents(size).T.contiguous()
 
 
 def halved(volume: Tensor) -> Tensor:
     """Averaged onto every second voxel."""
-    return separable(volume, [weights / weights.sum(1, keepdim=True) for weights in map(_pooling, volume.shape[-3:])])
+    return separable(volume, [_halving(size) for size in volume.shape[-3:]])
 
 
 def every_second(volume: Tensor) -> Tensor:
@@ -26,6 +35,6 @@ def every_second(volume: Tensor) -> Tensor:
     return volume
 
 
-def doubled(nodes: Tensor, shape: Sequence[int]) -> Tensor:
+def doubled(nodes: Tensor, shape: Shape) -> Tensor:
     """Interpolated linearly to the finer level, whose shape is given."""
-    return separable(nodes, [2 * _pooling(size).T for size in shape])
+    return separable(nodes, [_doubling(size) for size in shape])

@@ -1,7 +1,6 @@
 """Local correlation to first order in the displacement, as in Lucas and Kanade's method."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,11 +8,8 @@ from torch import Tensor
 from slipwarp.kernels import blur
 from slipwarp.networks.levels import halved
 
-_DAMPING = 0.05
 
-
-@dataclass(frozen=True)
-class Evidence:
+class Evidence(NamedTuple):
     """Around each control point, a move by d voxels changes the mismatch by d' stiffness d - 2 pull' d.
 
     Attributes:
@@ -27,32 +23,50 @@ class Evidence:
     mismatch: Tensor
     correlation: Tensor
 
-    @classmethod
-    def between(cls, warped: Tensor, fixed: Tensor, known: Tensor) -> "Evidence":
-        """From two (B, C, X, Y, Z) volumes, summed over their channels."""
-        x, y, z = (slope.mul_(known) for slope in torch.gradient((warped + fixed) / 2, dim=(2, 3, 4)))
-        error = (fixed - warped) * known
-        factors = (x, x), (y, y), (z, z), (x, y), (x, z), (y, z), (x, error), (y, error), (z, error), (error, error)
-        products = (a * b for a, b in (*factors, (warped, fixed)))
-        pooled = torch.cat([halved(p if p.shape[1] == 1 else p.sum(1, keepdim=True)) for p in products], dim=1)
-        return cls(*pooled.split([6, 3, 1, 1], dim=1))
 
-    def features(self) -> Tensor:
-        parts = 4 * self.stiffness, 4 * self.pull, self.mismatch, self.correlation, (self.mismatch + 1e-4).sqrt()
-        return torch.cat(parts, dim=1)
+def evidence_between(warped: Tensor, fixed: Tensor, known: Tensor) -> Evidence:
+    """From two (B, C, X, Y, Z) volumes, summed over their channels."""
+    x, y, z = [slope.mul_(known) for slope in torch.gradient((warped + fixed) / 2, dim=[2, 3, 4])]
+    error = (fixed - warped) * known
+    factors = [
+        (x, x),
+        (y, y),
+        (z, z),
+        (x, y),
+        (x, z),
+        (y, z),
+        (x, error),
+        (y, error),
+        (z, error),
+        (error, error),
+        (warped, fixed),
+    ]
+    pooled = torch.cat([halved(a * b if a.shape[1] == 1 else (a * b).sum(1, keepdim=True)) for a, b in factors], dim=1)
+    return Evidence(pooled[:, :6], pooled[:, 6:9], pooled[:, 9:10], pooled[:, 10:])
 
-    @staticmethod
-    def weighted(sources: Sequence["Evidence"], trusts: Tensor, detail: Tensor) -> tuple[Tensor, Tensor]:
-        """Each side's stiffness, and its pull in control cells, for trusts of shape (B, sides, sources, x, y, z).
 
-        `detail` is what the field has beyond its local mean. The pull is on that mean, so that a step removes
-        detail where the evidence is silent.
-        """
-        stiffness, pull = (
-            sum((trusts[:, :, i, None] * part[:, None] for i, part in enumerate(parts)), trusts.new_zeros(()))
-            for parts in ([source.stiffness for source in sources], [source.pull for source in sources])
-        )
-        return stiffness, pull / 2 + _times(stiffness, detail)
+def features(source: Evidence) -> Tensor:
+    parts = [
+        4 * source.stiffness,
+        4 * source.pull,
+        source.mismatch,
+        source.correlation,
+        (source.mismatch + 1e-4).sqrt(),
+    ]
+    return torch.cat(parts, dim=1)
+
+
+def weighted(sources: list[Evidence], trusts: Tensor, detail: Tensor) -> tuple[Tensor, Tensor]:
+    """Each side's stiffness, and its pull in control cells, for trusts of shape (B, sides, sources, x, y, z).
+
+    `detail` is what the field has beyond its local mean. The pull is on that mean, so that a step removes
+    detail where the evidence is silent.
+    """
+    stiffness, pull = trusts[:, :, :1] * sources[0].stiffness[:, None], trusts[:, :, :1] * sources[0].pull[:, None]
+    for index in range(1, len(sources)):
+        stiffness = stiffness + trusts[:, :, index, None] * sources[index].stiffness[:, None]
+        pull = pull + trusts[:, :, index, None] * sources[index].pull[:, None]
+    return stiffness, pull / 2 + _times(stiffness, detail)
 
 
 def _times(matrix: Tensor, vector: Tensor) -> Tensor:
@@ -62,12 +76,12 @@ def _times(matrix: Tensor, vector: Tensor) -> Tensor:
     return torch.stack([xx * x + xy * y + xz * z, xy * x + yy * y + yz * z, xz * x + yz * y + zz * z], dim=-4)
 
 
-def least_squares_step(stiffness: Tensor, pull: Tensor, sigma: float) -> Tensor:
+def least_squares_step(stiffness: Tensor, pull: Tensor, sigma: float, damping: float = 0.05) -> Tensor:
     """The damped move that best fits the evidence within `sigma` control cells."""
     xx, yy, zz, xy, xz, yz = blur(stiffness, sigma).unbind(-4)
-    damping = _DAMPING / sigma**2
+    damping = damping / sigma**2
     xx, yy, zz = xx + damping, yy + damping, zz + damping
-    diagonal = yy * zz - yz * yz, xx * zz - xz * xz, xx * yy - xy * xy
-    others = xz * yz - xy * zz, xy * yz - xz * yy, xy * xz - xx * yz
+    diagonal = [yy * zz - yz * yz, xx * zz - xz * xz, xx * yy - xy * xy]
+    others = [xz * yz - xy * zz, xy * yz - xz * yy, xy * xz - xx * yz]
     determinant = xx * diagonal[0] + xy * others[0] + xz * others[1]
-    return _times(torch.stack([*diagonal, *others], dim=-4), blur(pull, sigma)) / determinant.unsqueeze(-4)
+    return _times(torch.stack(diagonal + others, dim=-4), blur(pull, sigma)) / determinant.unsqueeze(-4)

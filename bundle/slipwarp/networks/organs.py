@@ -47,11 +47,15 @@ class OrganHead(nn.Module):
         soft_tissue = ((image[:, :1] - 0.04) * 8).clamp(-2, 2)
         padding = [0, -z % self.multiple, 0, -y % self.multiple, 0, -x % self.multiple]
         inputs = functional.pad(torch.cat([soft_tissue, image], dim=1), padding, mode="replicate")
-        features, skips = self.stem(inputs.contiguous(memory_format=torch.channels_last_3d)), []
+        features = self.stem(inputs.contiguous(memory_format=torch.channels_last_3d))
+        skips: list[Tensor] = []
         for down in self.down:
             skips.append(features)
             features = down(features)
-        for narrow, up in zip(reversed(self.narrow), reversed(self.up), strict=True):
+        while len(skips) > 0:
             skip = skips.pop()
-            features = skip + up(skip + functional.interpolate(narrow(features), scale_factor=2.0).to(skip))
+            # TorchScript can neither reverse nor index a list of modules.
+            for level, (narrow, up) in enumerate(zip(self.narrow, self.up)):  # noqa: B905
+                if level == len(skips):
+                    features = skip + up(skip + functional.interpolate(narrow(features), scale_factor=2.0).to(skip))
         return _blocks_to_voxels(self.logits(features))[:, :, :x, :y, :z].to(image.dtype)

@@ -7,11 +7,8 @@ from torch import Tensor, nn
 
 from slipwarp.kernels import blur, expand, lattice_shape, locally_normalised, precise, sample
 from slipwarp.networks.levels import doubled, halved
-from slipwarp.networks.matching import Evidence
+from slipwarp.networks.matching import evidence_between
 from slipwarp.networks.updates import Update
-
-_NOISE = 0.04  # Thousands of HU.
-_MAP_GAIN = 2.0
 
 
 class Pyramid(nn.Module):
@@ -26,7 +23,7 @@ class Pyramid(nn.Module):
 
     def __init__(self, widths: Sequence[int], repeats: Sequence[int], sides: int, sources: int) -> None:
         super().__init__()
-        self.repeats, self.side_count = tuple(repeats), sides
+        self.repeats, self.side_count = list(repeats), sides
         self.updates = nn.ModuleList(Update(width, sides, sources) for width, _ in zip(widths, repeats, strict=True))
 
     def forward(self, image: Tensor, masks: Tensor | None = None) -> Tensor:
@@ -43,7 +40,7 @@ class Pyramid(nn.Module):
         """Every update's dense field, in voxels of its own level, for training."""
         lungs, fields = masks[:, :1], []
         for sides in reversed(self.sides(image, masks)):
-            while lattice_shape(lungs.shape[2:], 2) != sides.shape[3:]:
+            while lattice_shape(lungs.shape[2:], 2) != list(sides.shape[3:]):
                 lungs = halved(lungs)
             fields.append(_joined(sides, lungs))
         return fields[::-1]
@@ -51,23 +48,24 @@ class Pyramid(nn.Module):
     def sides(self, image: Tensor, masks: Tensor | None = None) -> list[Tensor]:
         """Every update's result: (B, sides, 3, x, y, z) in control cells, on every second voxel of its level."""
         pyramid = [(precise(image), _completed(masks, image))]
-        for _ in self.updates:
+        for _ in self.repeats:
             pyramid.append((halved(pyramid[-1][0]), halved(pyramid[-1][1])))
-        sides = pyramid[0][0].new_zeros(len(image), self.side_count, 3, *pyramid[-1][0].shape[2:])
+        x, y, z = pyramid[-1][0].shape[2:]
+        sides = pyramid[0][0].new_zeros(len(image), self.side_count, 3, x, y, z)
         results: list[Tensor] = []
-        for update, repeats in zip(self.updates, self.repeats, strict=True):
+        for index, update in enumerate(self.updates):
             pooled, pooled_masks = pyramid.pop()
             level, level_masks = pyramid[-1]
-            if results:
+            if len(results) > 0:
                 sides = 2 * doubled(sides, pooled.shape[2:])
-            moving, fixed = map(_features, level.chunk(2, dim=1))
+            moving, fixed = [_features(scan) for scan in level.chunk(2, dim=1)]
             context = torch.cat([pooled_masks, pooled.chunk(2, dim=1)[1][:, :1]], dim=1)
-            for _ in range(repeats):
+            for _ in range(self.repeats[index]):
                 # Each update is trained on its own result, so no gradient passes through the warp.
                 sides = sides.detach()
                 ddf = _joined(sides, level_masks[:, :1])
                 sources = [
-                    Evidence.between(sample(a, ddf), b, level_masks[:, 1:]) for a, b in zip(moving, fixed, strict=True)
+                    evidence_between(sample(part, ddf), fixed[i], level_masks[:, 1:]) for i, part in enumerate(moving)
                 ]
                 sides = update(sides, sources, context)
                 results.append(sides)
@@ -88,14 +86,14 @@ class OrganPyramid(Pyramid):
         super().__init__(widths, repeats, sides=1, sources=2)
 
 
-def _features(scan: Tensor) -> list[Tensor]:
-    ct = locally_normalised(scan[:, :1], 1.3, _NOISE)
-    return [ct] if scan.shape[1] == 1 else [ct, _MAP_GAIN * blur(scan[:, 1:], 0.6)]
+def _features(scan: Tensor, noise_khu: float = 0.04, map_gain: float = 2.0) -> list[Tensor]:
+    ct = locally_normalised(scan[:, :1], 1.3, noise_khu)
+    return [ct] if scan.shape[1] == 1 else [ct, map_gain * blur(scan[:, 1:], 0.6)]
 
 
 def _joined(sides: Tensor, lungs: Tensor) -> Tensor:
     """One dense field in voxels, in which each voxel of (B, 1, X, Y, Z) takes its own side."""
-    fields = [expand(2 * nodes, mask[0] > 0.5, 2) for nodes, mask in zip(sides, lungs, strict=True)]
+    fields = [expand(2 * sides[i], lungs[i, 0] > 0.5, 2) for i in range(len(sides))]
     return fields[0][None] if len(fields) == 1 else torch.stack(fields)
 
 

@@ -40,7 +40,7 @@ class FieldUNet(nn.Module):
             skips.append(layer(skips[-1]))
         features = skips.pop()
         for index, layer in enumerate(self.decoder):
-            if index:
+            if index > 0:
                 skip = skips.pop()
                 features = torch.cat(
                     [functional.interpolate(features, skip.shape[2:]).to(features), skip.to(features)], dim=1
