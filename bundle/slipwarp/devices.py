@@ -1,8 +1,8 @@
 """Where the work runs."""
 
 import os
-from dataclasses import is_dataclass, replace
-from typing import TypeVar, cast
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -17,11 +17,16 @@ def default_device() -> str:
 
 
 def moved(item: Item, device: torch.device | str) -> Item:
-    """A tensor, or a dataclass with all the tensors in it, on that device. What is there already is not copied."""
+    """A tensor, or a dict or dataclass with all the tensors in it, on that device. What is there already is not copied."""
     if isinstance(item, torch.Tensor):
         return cast(Item, item.to(device))
-    if not is_dataclass(item) or isinstance(item, type):
-        return item
-    parts = {name: part for name, part in vars(item).items() if name in item.__dataclass_fields__}
-    changed = {name: new for name, part in parts.items() if (new := moved(part, device)) is not part}
-    return replace(item, **changed) if changed else item
+    if isinstance(item, dict):
+        return cast(Item, item | changed) if (changed := _moved_parts(item, device)) else item
+    if is_dataclass(item) and not isinstance(item, type):
+        changed = _moved_parts({part.name: getattr(item, part.name) for part in fields(item)}, device)
+        return replace(item, **changed) if changed else item
+    return item
+
+
+def _moved_parts(parts: dict[str, Any], device: torch.device | str) -> dict[str, Any]:
+    return {name: new for name, part in parts.items() if (new := moved(part, device)) is not part}

@@ -35,7 +35,8 @@ from slipwarp.networks import DecompositionNetwork
 class Estimate:
     """A field, the motion that it was made from, both scans as they were used, and each stage's time.
 
-    `blocks` makes the field as it stood after coarse alignment, each block of the network, and refinement.
+    `motions` is the motion as it stood after coarse alignment, each block of the network, and refinement, and `blocks`
+    makes the field of each. With an `initial` field, all motions and `moving` are those after it.
     """
 
     field: Field
@@ -44,6 +45,8 @@ class Estimate:
     moving: Scan
     seconds: dict[str, float]
     blocks: dict[str, Callable[[], Field]]
+    motions: dict[str, Motion]
+    initial: Field | None
 
     @property
     def affine(self) -> np.ndarray:
@@ -159,7 +162,8 @@ class RegistrationInferer(Inferer):
             with timed("restore"):
                 field = restore(motion)
         blocks: dict[str, Any] = {name: partial(restore, stage) for name, stage in motions.items()}
-        return moved(Estimate(field, motion, first, second, seconds, blocks), home)
+        before = initial if isinstance(initial, Field) else None
+        return moved(Estimate(field, motion, first, second, seconds, blocks, motions, before), home)
 
     def _motions(
         self,

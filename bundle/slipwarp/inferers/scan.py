@@ -97,7 +97,7 @@ class Scan:
 
     @cached_property
     def cavity(self) -> Cavity | None:
-        return self.lungs and Cavity.around(self.lungs)
+        return None if self.lungs is None else Cavity.around(self.lungs)
 
     def known(self, grid: Grid) -> Image:
         """On a grid over the same box: 1, or 0 where the user's mask says so.

@@ -13,7 +13,6 @@ from torch import Tensor
 
 # Everything in `fastmath` except the promise that no value is NaN or infinite.
 _OPTIONS: dict[str, Any] = {
-    "cache": True,
     "nogil": True,
     "error_model": "numpy",
     "fastmath": {"contract", "reassoc", "nsz", "arcp"},
@@ -21,9 +20,16 @@ _OPTIONS: dict[str, Any] = {
 _ONE_AT_A_TIME = threading.Lock()
 
 
+def _jit(function: Callable[..., Any], parallel: bool = False) -> Callable[..., Any]:
+    try:
+        return numba.njit(cache=True, parallel=parallel, **_OPTIONS)(function)
+    except RuntimeError:  # Neither the package's folder nor the user's cache folder can be written.
+        return numba.njit(parallel=parallel, **_OPTIONS)(function)
+
+
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a single-threaded function, which kernels may call."""
-    return numba.njit(**_OPTIONS)(function)
+    return _jit(function)
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
@@ -34,7 +40,7 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
         twin = FunctionType(function.__code__, function.__globals__, function.__name__)
         # Numba files its cache by name, and would otherwise mistake one build for the other.
         twin.__qualname__ = f"{function.__qualname__}_{'parallel' if parallel else 'serial'}"
-        return numba.njit(parallel=parallel, **_OPTIONS)(twin)
+        return _jit(twin, parallel)
 
     @wraps(function)
     def launch(*arguments: Any) -> None:
