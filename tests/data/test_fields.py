@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from tests.grids import (
     OBLIQUE,
@@ -54,10 +55,17 @@ def test_warping_equals_itks_resampling_through_the_written_field(tmp_path, kind
     assert_same(field.warp(scan, kind), expected, 0.02)
 
 
-@given(grids, storages)
-def test_a_field_survives_writing_and_reading(tmp_path_factory, grid, storage):
+@pytest.mark.parametrize("suffix", [".nii", ".mha", ".mhd", ".nrrd"])
+def test_itk_moves_points_by_a_field_in_any_format(tmp_path, suffix):
+    write_field(FIELD, path := tmp_path / f"field{suffix}")
+    point = OBLIQUE.to_world([3, 5, 7])
+    assert_allclose(sitk_transform(path).TransformPoint(point), point + waves(point), atol=1e-4)
+
+
+@given(grids, storages, st.sampled_from([".nii.gz", ".mha", ".nrrd"]))
+def test_a_field_survives_writing_and_reading(tmp_path_factory, grid, storage, suffix):
     field = restored(field_of(waves, grid), storage)
-    write_field(field, path := tmp_path_factory.getbasetemp() / "round_trip.nii.gz")
+    write_field(field, path := tmp_path_factory.getbasetemp() / f"round_trip{suffix}")
     assert_same(read_field(path), field, 0)
 
 

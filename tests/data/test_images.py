@@ -1,4 +1,5 @@
 import gzip
+import resource
 import subprocess
 import sys
 
@@ -8,6 +9,8 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from monai.data import MetaTensor
 from monai.transforms import LoadImage
 from tests.grids import (
@@ -17,15 +20,19 @@ from tests.grids import (
     assert_same,
     field_of,
     from_sitk,
+    grids,
     image_of,
+    restored,
+    storages,
     texture,
     to_sitk,
     waves,
 )
 
-from slipwarp.data import read_image, write_image
+from slipwarp.data import file_names, read_image, read_volumes, volume_names, write_image
 from slipwarp.errors import InputError
 from slipwarp.geometry import RAS_TO_LPS, Grid, Image
+from slipwarp.headers import refuse_oversized
 
 SCAN = Image(image_of(texture, OBLIQUE).values.short(), OBLIQUE)
 RAS = RAS_TO_LPS @ OBLIQUE.affine
@@ -89,27 +96,95 @@ def test_an_unusable_object_is_named_by_its_role(source, cause):
         read_image(source, "fixed scan")
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.int16, torch.int64, torch.float32, torch.bfloat16])
-def test_itk_reads_a_written_image(tmp_path, dtype):
-    image = Image(image_of(texture, WIDE).values.relu().to(dtype), WIDE)
-    write_image(image, tmp_path / "out.nii.gz")
-    assert_same(from_sitk(sitk.ReadImage(tmp_path / "out.nii.gz")), image, 0)
+@pytest.mark.parametrize("suffix", [*SUFFIXES, ".mhd", ".NRRD"])
+@pytest.mark.parametrize("dtype", ["bool", "int8", "int16", "int32", "int64", "float32", "float64", "bfloat16"])
+def test_itk_reads_a_written_image(tmp_path, suffix, dtype):
+    image = Image(image_of(texture, WIDE).values.clamp(0, 120).to(getattr(torch, dtype)), WIDE)
+    write_image(image, path := tmp_path / f"é 1{suffix}")
+    assert sorted(file.name for file in tmp_path.iterdir()) == sorted(file_names(path))
+    found = from_sitk(sitk.ReadImage(path))
+    assert_same(found, image, 0)
+    assert found.values.dtype == getattr(torch, {"bool": "uint8", "bfloat16": "float32"}.get(dtype, dtype))
+
+
+@given(grids, storages, st.sampled_from(SUFFIXES))
+def test_storage_order_never_moves_a_voxel_in_writing_and_reading(tmp_path_factory, grid, storage, suffix):
+    write_image(restored(image_of(texture, grid), storage), path := tmp_path_factory.getbasetemp() / f"scan{suffix}")
+    found = read_image(path)
+    assert_same(found, image_of(texture, found.grid), 0.1)
+    np.testing.assert_allclose(found.grid.centre_mm, grid.centre_mm, atol=1e-3)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_full_disk_ends_a_compressed_write(tmp_path, monkeypatch, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    noise = Image(torch.rand(128, 128, 128), Grid.regular((128, 128, 128)))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**21, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            write_image(noise, tmp_path / "out.nii.gz")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_nifti_is_not_written_under_another_formats_name(tmp_path, capfd):
-    assert_refused(lambda path: write_image(SCAN, path), tmp_path / "out.nrrd", "only NIfTI", capfd)
+    assert_refused(lambda path: write_image(SCAN, path), tmp_path / "out.nhdr", "end the name in", capfd)
 
 
-def test_a_rounded_direction_is_squared_up_and_real_shear_refused(tmp_path, capfd):
-    def sheared(amount):
-        affine = RAS.copy()
-        affine[:3, 2] += amount * 2.5 * RAS[:3, 1] / 1.1
-        return saved(nib.Nifti1Image(SCAN.values.numpy(), affine), tmp_path / "tilted.nii")
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_the_volumes_of_a_4d_file_come_in_order_or_by_number(tmp_path, suffix):
+    phases = [Image(SCAN.values + 7 * index, OBLIQUE) for index in range(4)]
+    path = saved(sitk.JoinSeries([to_sitk(phase) for phase in phases]), tmp_path / f"4d{suffix}")
+    assert volume_names(path) == ["0", "1", "2", "3"]
+    for found, phase in zip(list(read_volumes(path)), phases, strict=True):
+        assert_same(found, phase, 0)
+        assert_same(read_image(path, series=found.source["series"]), phase, 0)
+    for series, cause in ((None, "--fixed_series, from 0 to 3"), (4, "no series 4"), ("-1", "no series -1")):
+        with pytest.raises(InputError, match=cause):
+            read_image(path, "fixed scan", series)
 
-    direction = read_image(sheared(1e-4)).grid.direction
-    np.testing.assert_allclose(direction.T @ direction, np.eye(3), atol=1e-9)
-    np.testing.assert_allclose(direction, OBLIQUE.direction, atol=1e-4)
-    assert_refused(read_image, sheared(np.tan(np.radians(15))), "sheared by 15.0 degrees", capfd)
+
+def sheared(amount):
+    affine = OBLIQUE.affine.copy()
+    affine[:3, 2] += amount * 2.5 * OBLIQUE.direction[:, 1]
+    return Grid(OBLIQUE.shape, affine)
+
+
+def as_nifti(image):
+    return nib.Nifti1Image(image.values.numpy(), RAS_TO_LPS @ image.grid.affine)
+
+
+def test_a_rounded_direction_is_squared_up():
+    found = read_image(as_nifti(Image(SCAN.values, sheared(1e-4))))
+    np.testing.assert_allclose(found.grid.direction.T @ found.grid.direction, np.eye(3), atol=1e-9)
+    np.testing.assert_allclose(found.grid.direction, OBLIQUE.direction, atol=1e-4)
+    assert torch.equal(found.values, SCAN.values)
+
+
+@given(storages)
+def test_a_sheared_header_is_resampled_in_any_storage_order(storage):
+    def ramp(points):
+        return points @ [3, -5, 7] - 900
+
+    grid = sheared(np.tan(np.radians(15)))
+    found = read_image(as_nifti(restored(image_of(ramp, grid), storage)))
+    np.testing.assert_allclose(found.grid.direction.T @ found.grid.direction, np.eye(3), atol=1e-6)
+    rows = grid.to_index(found.grid.points_mm())[..., 1]
+    seen = (rows > -0.001) & (rows < 11.001)
+    assert seen.sum() >= 14 * 11 * 10 and "15.0 degrees" in found.source["resampled"]
+    np.testing.assert_allclose(found.values[seen], ramp(found.grid.points_mm())[seen], atol=0.02)
+
+
+def test_sheared_labels_are_not_blended():
+    labels = Image(torch.tensor([0, 2, 117, 1000]).short()[SCAN.values.long() % 4], sheared(0.3))
+    found = read_image(as_nifti(labels))
+    assert torch.equal(*(image.values.flatten().bincount()[1:] for image in (found, labels)))
+
+
+def test_shear_that_no_gantry_tilt_explains_is_refused(tmp_path, capfd):
+    image = Image(SCAN.values, Grid(OBLIQUE.shape, np.eye(4) + 0.2 * np.pad(np.ones((3, 3)), (0, 1))))
+    assert_refused(read_image, saved(as_nifti(image), tmp_path / "skew.nii"), "sheared by", capfd)
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -160,7 +235,9 @@ def test_a_file_that_is_not_one_finite_volume_is_refused(tmp_path, capfd, suffix
 def test_missing_files_and_unknown_formats_are_refused(tmp_path, capfd):
     assert_refused(read_image, tmp_path / "absent.nii", "no such file", capfd)
     header = saved(to_sitk(SCAN), tmp_path / "scan.mhd")
-    assert_refused(read_image, (tmp_path / "scan.raw").rename(tmp_path / "scan.dcm"), "give the folder", capfd)
+    assert_refused(
+        read_image, (tmp_path / "scan.raw").rename(tmp_path / "scan.dcm"), "not NIfTI, MetaImage, NRRD or DICOM", capfd
+    )
     assert_refused(read_image, header, "data file that is missing", capfd)
 
 
@@ -186,7 +263,8 @@ def test_an_oversized_header_is_refused_before_its_voxels_are_missed(tmp_path, c
         ".nrrd": b"NRRD0004\ntype: uchar\ndimension: 3\nsizes: 1024 1024 1025\nencoding: raw\n\n",
     }
     (tmp_path / f"huge{suffix}").write_bytes(data[suffix])
-    assert_refused(read_image, tmp_path / f"huge{suffix}", "beyond the limit", capfd)
+    for read in (read_image, refuse_oversized):
+        assert_refused(read, tmp_path / f"huge{suffix}", "beyond the limit", capfd)
 
 
 def test_a_ras_nrrd_loads_in_lps(tmp_path):

@@ -1,5 +1,27 @@
 """File formats."""
 
-from slipwarp.data.images import ImageSource, read_field, read_image, read_transform, write_field, write_image
+from slipwarp.data.images import (
+    ImageSource,
+    read_field,
+    read_image,
+    read_transform,
+    read_volumes,
+    series_files,
+    volume_names,
+    write_field,
+    write_image,
+)
+from slipwarp.data.writing import file_names
 
-__all__ = ["ImageSource", "read_field", "read_image", "read_transform", "write_field", "write_image"]
+__all__ = [
+    "ImageSource",
+    "file_names",
+    "read_field",
+    "read_image",
+    "read_transform",
+    "read_volumes",
+    "series_files",
+    "volume_names",
+    "write_field",
+    "write_image",
+]

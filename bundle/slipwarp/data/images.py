@@ -1,5 +1,6 @@
 """Images and fields from whatever users pass, checked in one place."""
 
+import logging
 import math
 import os
 from collections.abc import Iterator
@@ -11,20 +12,21 @@ import nibabel as nib
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from scipy.linalg import polar
 
-from slipwarp.data import itk_formats, nifti
+from slipwarp.data import dicom, itk_formats, nifti, writing
+from slipwarp.data.dicom import pixels
+from slipwarp.data.straightening import Straightening, squared_up, straightened
 from slipwarp.errors import InputError
 from slipwarp.geometry import Field, Grid, Image
 from slipwarp.geometry.image import grid_of
+from slipwarp.headers import check_size, has_suffix
 from slipwarp.kernels import plain
 
 ImageSource = Any
 """A path, an `Image`, a nibabel or ITK image, or a MetaTensor."""
 
-MOST_VOXELS = 2**30
-_MOST_SHEAR = 2e-3
 _FIELD_INTENTS_IN_RAS = (1006,)
+_SERIES_OPTIONS = {"fixed scan": "--fixed_series", "moving scan": "--moving_series"}
 
 
 def is_path(source: object) -> bool:
@@ -41,34 +43,81 @@ def path_of(source: ImageSource) -> Path | None:
 
 
 def read_image(source: ImageSource, role: str = "image", series: str | int | None = None) -> Image:
-    """A 3D image with finite values. `role` names it in errors when it has no path."""
+    """A 3D image with finite values. `role` names it in errors when it has no path.
+
+    `series` picks one volume of a DICOM folder or a 4D file, by a name that the error lists when it is left out.
+    """
     name = str(source) if is_path(source) else source.name if isinstance(source, Image) else f"the {role}"
+    option = _SERIES_OPTIONS.get(role)
     with naming(name):
-        array, affine = _load(source, _check_volume)
-        values = _finite_tensor(array.reshape(array.shape[:3], order="A"))
-        known = {"path": str(path)} if (path := path_of(source)) else {}
-        return Image(values, _upright_grid(array.shape[:3], affine), name, getattr(source, "source", known))
+        if _is_dicom(source):
+            return _from_stack(dicom.find_stack(_existing(source), series, option), source, name)
+        if series is not None and not isinstance(source, Image):
+            return _one_of_many(source, name, str(series))
+
+        def check(shape: tuple[int, ...]) -> None:
+            if (count := _count_volumes(shape)) > 1:
+                way = f"; choose one with {option}, from 0 to {count - 1}" if option else ""
+                raise ValueError(f"its shape is {shape}, and one 3D volume is needed{way}")
+
+        (array,), affine = _load(source, check)
+        return _from_array(array, affine, name, _origin(source))
+
+
+def read_volumes(source: ImageSource) -> Iterator[Image]:
+    """Each volume of a 4D file or each phase of a DICOM folder, in order, read when it is asked for.
+
+    `read_image(source, series=image.source["series"])` gives one of them again.
+    """
+    name = str(source) if is_path(source) else "the 4D scan"
+    with naming(name):
+        if _is_dicom(source):
+            for stack in dicom.find_phases(_existing(source)):
+                yield _from_stack(stack, source, f"{name} (series {stack.name})")
+            return
+        arrays, affine = _load(source, _count_volumes)
+        for index, array in enumerate(arrays):
+            yield _from_array(array, affine, f"{name} (volume {index})", _origin(source) | {"series": str(index)})
+
+
+def volume_names(source: ImageSource) -> list[str]:
+    """The `series` of each image that `read_volumes` gives. For NIfTI and DICOM, only headers are read."""
+    with naming(str(source) if is_path(source) else "the 4D scan"):
+        if _is_dicom(source):
+            return [stack.name for stack in dicom.find_phases(_existing(source))]
+        counts = []
+        _load(source, lambda shape: counts.append(_count_volumes(shape)))
+        return [str(index) for index in range(counts[0])]
+
+
+def series_files(source: str | os.PathLike[str], series: str | int | None = None) -> list[Path]:
+    """The DICOM files that `read_image` takes, in the order of its slices. A multi-frame file comes once."""
+    with naming(str(source)):
+        return dicom.find_stack(_existing(source), series).files
 
 
 def read_field(path: str | os.PathLike[str]) -> Field:
     """An ITK displacement field, as NIfTI, MetaImage or NRRD."""
     with naming(str(path)):
-        array, affine = _load(path, _check_field)
-        signs = np.ones(3, np.float32)
-        if _has_suffix(Path(path), nifti.SUFFIXES):
+        in_ras = False
+        if has_suffix(Path(path), nifti.SUFFIXES):
             header = nifti.load(_existing(path)).header
-            if array.ndim != 5 or header["intent_name"] == b"NREG_TRANS":
+            _check_field(shape := header.get_data_shape())
+            if len(shape) != 5 or header["intent_name"] == b"NREG_TRANS":
                 raise ValueError("it is not in ITK's form, (X, Y, Z, 1, 3) vectors in LPS millimetres")
-            signs[:2] = -1 if header["intent_code"] in _FIELD_INTENTS_IN_RAS else 1
-        vectors = _finite_tensor(array.reshape(*array.shape[:3], 3, order="A")).float() * torch.from_numpy(signs)
-        return Field(vectors.movedim(-1, 0), _upright_grid(array.shape[:3], affine))
+            in_ras = header["intent_code"] in _FIELD_INTENTS_IN_RAS
+        (array,), affine = _load(path, _check_field, components=(3,))
+        vectors = _finite_tensor(array).float().movedim(-1, 0)
+        if in_ras:
+            vectors[:2].neg_()
+        return Field(vectors, squared_up(Grid(array.shape[:3], affine)))
 
 
 def read_transform(source: Any) -> np.ndarray | Field:
     """A `Field`, a 4x4 matrix in LPS mm, or a file with either: always from fixed points to moving points."""
     if isinstance(source, Field):
         return source
-    if is_path(source) and not _has_suffix(Path(source), itk_formats.TRANSFORM_SUFFIXES):
+    if is_path(source) and not has_suffix(Path(source), itk_formats.TRANSFORM_SUFFIXES):
         return read_field(source)
     with naming(str(source) if is_path(source) else "the initial transform"):
         matrix = itk_formats.read_affine(_existing(source)) if is_path(source) else np.array(source, np.float64)
@@ -80,15 +129,13 @@ def read_transform(source: Any) -> np.ndarray | Field:
 
 
 def write_image(image: Image, path: str | os.PathLike[str]) -> None:
-    """As NIfTI, in the values' own type."""
-    values = _as_array(image.values)
-    nifti.write(values.view(np.uint8) if values.dtype == bool else values, image.grid, _nifti_path(path))
+    """In the values' own type: as MetaImage or NRRD if the name ends so, else as NIfTI."""
+    writing.write(image.values[None], image.grid, Path(path).expanduser())
 
 
 def write_field(field: Field, path: str | os.PathLike[str]) -> None:
-    """As ITK writes it to NIfTI: (X, Y, Z, 1, 3) float32 in LPS mm, with the vector intent."""
-    vectors = field.vectors_mm.detach().cpu().float().movedim(0, -1).unsqueeze(3)
-    nifti.write(vectors.numpy(), field.grid, _nifti_path(path), "vector")
+    """As ITK writes it: float32 vectors in LPS mm, in NIfTI as (X, Y, Z, 1, 3) with the vector intent."""
+    writing.write(field.vectors_mm.float(), field.grid, Path(path).expanduser())
 
 
 @contextmanager
@@ -103,10 +150,6 @@ def naming(name: str) -> Iterator[None]:
         raise InputError(f"Cannot use {name}: {cause}.") from error
 
 
-def _has_suffix(path: Path, suffixes: tuple[str, ...]) -> bool:
-    return path.name.lower().endswith(suffixes)
-
-
 def _existing(source: str | os.PathLike[str]) -> Path:
     path = Path(source).expanduser()
     if not path.exists():
@@ -114,46 +157,91 @@ def _existing(source: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _nifti_path(path: str | os.PathLike[str]) -> Path:
-    if _has_suffix(Path(path), itk_formats.IMAGE_SUFFIXES):
-        raise InputError(f"Cannot write {path}: only NIfTI is written; end the name in .nii or .nii.gz.")
-    return Path(path).expanduser()
+def _origin(source: ImageSource) -> dict[str, str]:
+    return dict(source.source) if isinstance(source, Image) else {"path": str(p)} if (p := path_of(source)) else {}
+
+
+def _is_dicom(source: ImageSource) -> bool:
+    if not is_path(source):
+        return False
+    path = _existing(source)
+    return path.is_dir() or (not has_suffix(path, nifti.SUFFIXES + itk_formats.IMAGE_SUFFIXES) and dicom.is_dicom(path))
+
+
+def _from_stack(stack: dicom.Stack, source: ImageSource, name: str) -> Image:
+    first, origins = stack.slices[0], np.array([one.origin_mm for one in stack.slices])
+    check_size((*first.size, len(origins)))
+    edges = first.axes * (first.pixel_mm / np.linalg.norm(first.axes, axis=1))[:, None]
+    plan = Straightening.of(first.size, edges, origins)
+    uids = {"series_uid": stack.tags["SeriesInstanceUID"], "frame_of_reference_uid": stack.tags["FrameOfReferenceUID"]}
+    origin = _origin(source) | {"series": stack.name} | uids
+    return Image(_finite_tensor(plan(pixels.voxels(stack.slices))), plan.grid, name, origin | _told(name, plan.reason))
+
+
+def _from_array(array: np.ndarray, affine: np.ndarray, name: str, origin: dict[str, str]) -> Image:
+    array, grid, reason = straightened(_finite_tensor(array).numpy(), Grid(array.shape, affine))
+    return Image(torch.from_numpy(array), grid, name, origin | _told(name, reason))
+
+
+def _told(name: str, reason: str) -> dict[str, str]:
+    """The user should know that results lie on another grid than the file's."""
+    if reason:
+        logging.getLogger("slipwarp").warning("Resampled %s to an even, rectangular grid: %s.", name, reason)
+    return {"resampled": reason} if reason else {}
+
+
+def _one_of_many(source: ImageSource, name: str, series: str) -> Image:
+    def check(shape: tuple[int, ...]) -> None:
+        count = _count_volumes(shape)
+        if not series.isdecimal() or int(series) >= count:
+            held = "one volume" if count == 1 else f"the volumes 0 to {count - 1}"
+            raise ValueError(f"it has no series {series}, but holds {held}")
+
+    arrays, affine = _load(source, check, first=int(series) if series.isdecimal() else 0)
+    array = next(arrays)
+    for _ in arrays:  # A compressed file's checksum comes last.
+        pass
+    return _from_array(array, affine, name, _origin(source) | {"series": series})
 
 
 def _as_array(values: torch.Tensor) -> np.ndarray:
-    """Half precision is widened: NumPy lacks one kind of it, and NIfTI both."""
+    """Half precision is widened: NumPy lacks one kind of it."""
     values = plain(values).detach().cpu()
     return (values.float() if values.dtype in (torch.float16, torch.bfloat16) else values).numpy()
 
 
-def _check_size(shape: tuple[int, ...]) -> None:
-    if math.prod(map(int, shape[:3])) > MOST_VOXELS:
-        raise ValueError(f"its shape is {shape}, beyond the limit of {MOST_VOXELS:,} voxels")
-
-
-def _check_volume(shape: tuple[int, ...]) -> None:
-    if len(shape) < 3 or min(shape[:3]) < 2 or math.prod(shape[3:]) != 1:
+def _count_volumes(shape: tuple[int, ...]) -> int:
+    if len(shape) < 3 or min(shape[:3]) < 2 or min(shape) < 1 or math.prod(shape[4:]) != 1:
         raise ValueError(f"its shape is {shape}, and one 3D volume is needed")
-    _check_size(shape)
+    check_size(shape)
+    return math.prod(shape[3:])
 
 
 def _check_field(shape: tuple[int, ...]) -> None:
     if shape[3:] not in ((3,), (1, 3)):
         raise ValueError(f"its shape is {shape}, and a field has three components for each voxel")
-    _check_size(shape)
+    check_size(shape)
 
 
-def _load(source: ImageSource, check: itk_formats.ShapeCheck) -> tuple[np.ndarray, np.ndarray]:
-    """The voxels, and the affine to LPS mm. A file's shape is checked before its voxels load."""
+def _load(
+    source: ImageSource, check: itk_formats.ShapeCheck, components: tuple[int, ...] = (), first: int = 0
+) -> tuple[Iterator[np.ndarray], np.ndarray]:
+    """The (X, Y, Z, *components) volumes from `first` on, and the affine to LPS mm. `check` runs before they load."""
+    if is_path(source) and has_suffix(Path(source), nifti.SUFFIXES):
+        source = nifti.load(_existing(source))
+    if isinstance(source, nib.spatialimages.SpatialImage):
+        image: Any = source
+        check(image.shape)
+        return nifti.volumes(image, (*image.shape[:3], *components), first), nifti.affine_lps_mm(image)
+    array, affine = _load_whole(source, check)
+    return iter(np.moveaxis(array.reshape(*array.shape[:3], *components, -1), -1, 0)[first:]), affine
+
+
+def _load_whole(source: ImageSource, check: itk_formats.ShapeCheck) -> tuple[np.ndarray, np.ndarray]:
     if is_path(source):
-        path = _existing(source)
-        if path.is_dir():
-            return itk_formats.load_dicom(path, check)
-        if _has_suffix(path, itk_formats.IMAGE_SUFFIXES):
-            return itk_formats.load(path, check)
-        if not _has_suffix(path, nifti.SUFFIXES):
-            raise ValueError("it is not NIfTI, MetaImage or NRRD; for DICOM, give the folder")
-        source = nifti.load(path)
+        if not has_suffix(path := _existing(source), itk_formats.IMAGE_SUFFIXES):
+            raise ValueError("it is not NIfTI, MetaImage, NRRD or DICOM")
+        return itk_formats.load(path, check)
     if isinstance(source, Image):
         check(source.grid.shape)
         return _as_array(source.values), source.grid.affine
@@ -165,11 +253,8 @@ def _load(source: ImageSource, check: itk_formats.ShapeCheck) -> tuple[np.ndarra
             raise ValueError(f"its shape is {tuple(source.shape)}, and one 3D volume is needed")
         check(tuple(values.shape))
         return _as_array(values), grid_of(source).affine
-    if isinstance(source, nib.spatialimages.SpatialImage):
-        check(source.shape)
-        return nifti.voxels(source), nifti.affine_lps_mm(source)  # type: ignore[arg-type]
     if hasattr(source, "GetLargestPossibleRegion"):
-        array, affine = itk_formats.voxels(source), itk_formats.affine_lps_mm(source)
+        array, affine = itk_formats.voxels(source).copy(order="K"), itk_formats.affine_lps_mm(source)
         check(array.shape)
         return array, affine
     raise ValueError(f"it is a {type(source).__name__}; give a path, a nibabel or ITK image, or a MetaTensor")
@@ -186,13 +271,3 @@ def _finite_tensor(array: np.ndarray) -> torch.Tensor:
         count = np.count_nonzero(~np.isfinite(array))
         raise ValueError(f"{count:,} of its values are NaN or infinite; replace them, for CT with -1024")
     return torch.from_numpy(array)
-
-
-def _upright_grid(shape: tuple[int, ...], affine: np.ndarray) -> Grid:
-    """ITK only takes perpendicular axes, so rounding in the header is squared up and real shear refused."""
-    grid = Grid(shape, affine)
-    shear = np.abs(grid.direction.T @ grid.direction - np.eye(3)).max()
-    if shear > _MOST_SHEAR:
-        angle = np.degrees(np.arcsin(min(shear, 1)))
-        raise ValueError(f"its axes are sheared by {angle:.1f} degrees, as by a gantry tilt; resample it first")
-    return Grid.regular(shape, grid.spacing_mm, grid.origin_mm, polar(grid.direction)[0]) if shear > 1e-6 else grid

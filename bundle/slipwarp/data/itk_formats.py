@@ -1,7 +1,6 @@
-"""MetaImage, NRRD, DICOM and transform files, through ITK, which is slow to import and so loaded on first use."""
+"""MetaImage, NRRD, JPEG in DICOM and transforms, through ITK, which is slow to import and so loaded on first use."""
 
 import os
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -13,12 +12,13 @@ import numpy as np
 from isal import isal_zlib
 
 from slipwarp.geometry import Grid
+from slipwarp.headers import ITK_SUFFIXES, text_header
 
-IMAGE_SUFFIXES = (".mha", ".mhd", ".nrrd", ".nhdr")
+IMAGE_SUFFIXES = ITK_SUFFIXES
 TRANSFORM_SUFFIXES = (".tfm", ".txt", ".mat", ".h5")
 _STDERR_LOCK = threading.Lock()
 
-ShapeCheck = Callable[[tuple[int, ...]], None]
+ShapeCheck = Callable[[tuple[int, ...]], object]
 """Is given the shape that a header promises, and raises to keep the voxels from loading."""
 
 
@@ -32,10 +32,10 @@ def affine_lps_mm(image: Any) -> np.ndarray:
 
 
 def voxels(image: Any) -> np.ndarray:
-    """(X, Y, Z), then any further axes, then the components of a vector."""
+    """(X, Y, Z), then any further axes, then the components of a vector. It shares the image's memory."""
     import itk
 
-    array = itk.array_from_image(image)
+    array = np.asarray(memoryview(itk.array_view_from_image(image)))  # The memoryview keeps the image alive.
     return np.moveaxis(array.T, 0, -1) if array.ndim > image.GetImageDimension() else array.T
 
 
@@ -65,29 +65,16 @@ def load(path: Path, check: ShapeCheck) -> tuple[np.ndarray, np.ndarray]:
     return values, affine_lps_mm(reader.GetOutput())
 
 
-def load_dicom(folder: Path, check: ShapeCheck) -> tuple[np.ndarray, np.ndarray]:
-    """The folder's one series. ITK would stack anything, so the slices' positions are checked first."""
+def stored_dicom_values(path: Path) -> np.ndarray:
+    """(frames, rows, columns) before their slope and intercept, which ITK applies and this takes out again."""
     import itk
 
-    finder = itk.GDCMSeriesFileNames.New()
-    with _quietly("one of its DICOM files is cut short or damaged"):
-        finder.SetUseSeriesDetails(False)
-        finder.SetDirectory(str(folder))
-        groups = [finder.GetFileNames(uid) for uid in finder.GetSeriesUIDs()]
-        found = {Path(name).name for names in groups for name in names}
-        for path in sorted(folder.iterdir()):  # ITK leaves out what it cannot parse.
-            if path.name not in found and path.is_file() and _is_ct_slice(path):
-                raise ValueError(f"its slice {path.name} is cut short or damaged")
-        series = [names for names in groups if len(names) > 1]
-        if not series:
-            raise ValueError("it holds no DICOM series of two or more slices")
-        if len(series) > 1:
-            sizes = ", ".join(str(len(names)) for names in series)
-            raise ValueError(f"it holds {len(series)} DICOM series (of {sizes} slices); put the one to use in a folder")
-        reader = itk.ImageSeriesReader[itk.Image[itk.F, 3]].New(ImageIO=itk.GDCMImageIO.New())
-        reader.SetFileNames(_stacked(series[0], check))
+    header = itk.GDCMImageIO.New()
+    reader = itk.ImageFileReader[itk.Image[itk.D, 3]].New(FileName=str(path), ImageIO=header)
+    with _quietly("it cannot be decoded"):
         reader.Update()
-    return voxels(reader.GetOutput()), affine_lps_mm(reader.GetOutput())
+    values = itk.array_view_from_image(reader.GetOutput())
+    return np.rint((values - header.GetRescaleIntercept()) / header.GetRescaleSlope()).astype(np.int32)
 
 
 @contextmanager
@@ -108,14 +95,7 @@ def _quietly(cause: str) -> Iterator[None]:
 
 def _verify_checksum(path: Path) -> None:
     """ITK unpacks MetaImage and NRRD without testing their checksum, and would return damaged voxels."""
-    header = {}
-    with path.open("rb") as stream:
-        for line in stream:
-            key, value, *_ = *(part.strip() for part in re.split("[:=]", os.fsdecode(line), maxsplit=1)), ""
-            header[key.lower().replace(" ", "")] = value
-            if key == "ElementDataFile" or (not key and "encoding" in header):
-                break
-        start = stream.tell()
+    header, start = text_header(path)
     packed = header.get("compresseddata", header.get("encoding", "")).lower() in ("true", "gz", "gzip")
     name = header.get("elementdatafile", header.get("datafile", "LOCAL"))
     if name.upper() != "LOCAL":
@@ -131,46 +111,10 @@ def _verify_checksum(path: Path) -> None:
         raise RuntimeError("the stream has no end")
 
 
-def _is_ct_slice(path: Path) -> bool:
-    with path.open("rb") as stream:
-        start = stream.read(256)
-    return start[128:132] == b"DICM" and b"1.2.840.10008.5.1.4.1.1.2\0" in start
-
-
 def _sizes(header: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The sizes of the axes, and of the vectors if there are any."""
     components = header.GetNumberOfComponents()
     return tuple(map(header.GetDimensions, range(header.GetNumberOfDimensions()))), (components,) * (components > 1)
-
-
-def _stacked(names: tuple[str, ...], check: ShapeCheck) -> list[str]:
-    """The files in slice order, if they form an even, upright stack."""
-    import itk
-
-    header, origins, normals, pixels, layouts = itk.GDCMImageIO.New(), [], [], [], set()
-    for name in names:
-        header.SetFileName(name)
-        header.ReadImageInformation()
-        origins.append([header.GetOrigin(axis) for axis in range(3)])
-        normals.append(list(header.GetDirection(2)))
-        pixels.append([header.GetSpacing(axis) for axis in range(2)])
-        layouts.add(_sizes(header))
-    if not np.allclose(normals, normals[0], atol=1e-3):
-        raise ValueError("its slices are not parallel; remove any localiser image from the folder")
-    if len(layouts) > 1 or not np.allclose(pixels, pixels[0], rtol=1e-3):
-        raise ValueError("its slices differ in size")
-    (columns, rows, frames), components = layouts.pop()
-    check((columns, rows, len(names)) + (frames,) * (frames > 1) + components)
-    order = np.argsort(np.array(origins) @ normals[0])
-    steps = np.diff(np.array(origins)[order], axis=0)
-    gaps = steps @ normals[0]
-    if gaps.min() < 1e-3:
-        raise ValueError("several slices share a position, as with two acquisitions or phases; put one in a folder")
-    if np.abs(np.cumsum(gaps - gaps.mean())).max() > 0.1 * gaps.min():
-        raise ValueError(f"its slices are {gaps.min():.3g} to {gaps.max():.3g} mm apart; one may be missing")
-    if np.linalg.norm(np.cross(steps.cumsum(0), normals[0]), axis=1).max() > 2e-3 * gaps.sum():
-        raise ValueError("its slices are sheared, as by a gantry tilt; resample it first, for example with dcm2niix")
-    return [names[index] for index in order]
 
 
 def read_affine(path: Path) -> np.ndarray:

@@ -1,6 +1,7 @@
 """NIfTI, through nibabel."""
 
 import logging
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,23 +13,22 @@ import numpy as np
 from isal import igzip, isal_zlib
 from nibabel.arrayproxy import ArrayProxy
 
-from slipwarp.geometry import RAS_TO_LPS, Grid
+from slipwarp.geometry import RAS_TO_LPS
+from slipwarp.headers import NIFTI_SUFFIXES, has_suffix, nifti_kind
 
-SUFFIXES = (".nii", ".nii.gz")
+SUFFIXES = NIFTI_SUFFIXES
+_CHUNK_BYTES = 2**20
 _MILLIMETRES = {1: 1e3, 3: 1e-3}  # The codes of metres and microns.
 
 
 def load(path: Path) -> nib.Nifti1Image:
     """The header now, the voxels on request."""
     with _reading(path) as stream:
-        start = stream.read(nib.Nifti2Header.sizeof_hdr)
-    kinds = [kind for kind in (nib.Nifti1Image, nib.Nifti2Image) if kind.header_class.may_contain_header(start)]
-    if not kinds:
-        raise ValueError("it does not start with a NIfTI header" if start else "it is empty")
+        kind = nifti_kind(stream.read(nib.Nifti2Header.sizeof_hdr))
     log = logging.getLogger("nibabel.global")  # It prints each fault of a header, also those that it then raises.
     was_disabled, log.disabled = log.disabled, True
     try:
-        return kinds[0].from_file_map(kinds[0].make_file_map({"image": str(path)}), mmap=False)
+        return kind.from_file_map(kind.make_file_map({"image": str(path)}), mmap=False)
     finally:
         log.disabled = was_disabled
 
@@ -43,38 +43,41 @@ def affine_lps_mm(image: nib.Nifti1Image) -> np.ndarray:
     return np.diag([unit, unit, unit, 1]) @ RAS_TO_LPS @ image.affine
 
 
-def voxels(image: nib.Nifti1Image) -> np.ndarray:
+def volumes(image: nib.Nifti1Image, shape: tuple[int, ...], first: int = 0) -> Iterator[np.ndarray]:
+    """The voxels in consecutive blocks of this shape, from block `first` on. A file is read as they are asked for."""
     proxy: Any = image.dataobj
-    if type(proxy) is not ArrayProxy or not isinstance(proxy.file_like, str | os.PathLike):
-        return np.asanyarray(proxy)
-    path, layout = Path(proxy.file_like), (proxy.shape, proxy.dtype, proxy.offset, proxy.slope, proxy.inter)
-    kind = None if (proxy.slope, proxy.inter) == (1, 0) else np.float32  # nibabel would scale to float64.
-    if path.suffix.lower() not in (".nii", ".gz"):
-        return np.asarray(proxy, kind)
-    with _reading(path) as stream:
-        values = np.asarray(ArrayProxy(stream, layout, mmap=False, order=proxy.order), kind)
-        stream.read()  # The checksum is only tested at the end of the stream.
-    return values
+    count = math.prod(image.shape) // math.prod(shape)
+    named = type(proxy) is ArrayProxy and isinstance(proxy.file_like, str | os.PathLike)
+    if not named or not has_suffix(Path(proxy.file_like), SUFFIXES):
+        yield from np.moveaxis(np.asanyarray(proxy).reshape(*shape, count, order="F"), -1, 0)[first:]
+        return
+    with _reading(Path(proxy.file_like)) as stream:
+        stream.seek(proxy.offset + first * math.prod(shape) * proxy.dtype.itemsize)
+        for index in range(first, count):
+            values = _read(stream, shape, proxy.dtype)
+            if index == count - 1:
+                stream.read()  # The checksum is only tested at the end of the stream.
+            if (proxy.slope, proxy.inter) != (1, 0):
+                values = values.astype(np.float32, copy=False)
+                values *= proxy.slope
+                values += proxy.inter
+            yield values
 
 
-def write(values: np.ndarray, grid: Grid, path: Path, intent: str = "none") -> None:
-    image = nib.Nifti1Image(values, RAS_TO_LPS @ grid.affine, dtype=values.dtype)
-    image.set_qform(image.affine, "scanner")
-    image.set_sform(image.affine, "scanner")
-    image.header.set_xyzt_units("mm")
-    image.header.set_intent(intent)
-    with igzip.open(path, "wb", compresslevel=1) if _is_compressed(path) else path.open("wb") as stream:
-        image.to_stream(stream)
+def _read(stream: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """nibabel would hold a second copy of compressed voxels, and claim all the memory before it finds a file short."""
+    raw = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+    for start in range(0, len(raw), _CHUNK_BYTES):
+        chunk = raw[start : start + _CHUNK_BYTES]
+        if stream.readinto(chunk) < len(chunk):
+            raise EOFError
+    return raw.view(dtype).reshape(shape, order="F")
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[Any]:
-    with igzip.open(path) if _is_compressed(path) else path.open("rb") as stream:  # Twice as fast as zlib.
+    with igzip.open(path) if has_suffix(path, (".gz",)) else path.open("rb") as stream:  # Twice as fast as zlib.
         try:
             yield stream
         except (EOFError, OSError, isal_zlib.error) as error:  # type: ignore[misc]
             raise ValueError("it is cut short or damaged") from error
-
-
-def _is_compressed(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"

@@ -1,0 +1,48 @@
+"""The voxels of a stack of DICOM slices."""
+
+from pathlib import Path
+
+import numpy as np
+from pydicom import dcmread, uid
+
+from slipwarp.data import itk_formats
+from slipwarp.data.dicom.slices import DamagedFileError, Slice, leniently
+
+# For the other kinds, such as lossless JPEG, pydicom would need a plug-in.
+_DECODED_BY_PYDICOM = (*uid.UncompressedTransferSyntaxes, uid.RLELossless, uid.JPEG2000Lossless, uid.JPEG2000)
+_SHORT = np.iinfo(np.int16)
+
+
+def voxels(slices: list[Slice]) -> np.ndarray:
+    """(X, Y, Z), each slice scaled by its own slope and intercept: int16 if that holds the values, else float32."""
+    scales = np.array(
+        [[float(one.tags["RescaleSlope"] or 1), float(one.tags["RescaleIntercept"] or 0)] for one in slices], np.float32
+    )
+    volume = np.empty((len(slices), *slices[0].size[::-1]), np.float32 if (scales % 1).any() else np.int16)
+    path, frames = None, volume[:0]
+    for index in sorted(range(len(slices)), key=lambda index: slices[index].path):
+        one, (slope, intercept) = slices[index], scales[index]
+        if one.path != path:
+            path, frames = one.path, _stored(one.path).reshape(-1, *volume.shape[1:])
+        plane = frames[one.frame].astype(np.float32) * slope + intercept
+        if volume.dtype == np.int16 and (
+            frames.dtype.kind == "f" or plane.min() < _SHORT.min or plane.max() > _SHORT.max
+        ):
+            volume = volume.astype(np.float32)
+        volume[index] = plane
+    return volume.T
+
+
+def _stored(path: Path) -> np.ndarray:
+    try:
+        with leniently():
+            file = dcmread(path, force=True)
+            if "TransferSyntaxUID" not in file.file_meta:
+                file.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian  # The standard's default.
+            if file.file_meta.TransferSyntaxUID not in _DECODED_BY_PYDICOM and file.PixelData:
+                return itk_formats.stored_dicom_values(path)
+            return file.pixel_array
+    except (MemoryError, ImportError):
+        raise
+    except Exception as error:
+        raise DamagedFileError(path) from error
