@@ -5,24 +5,13 @@ import shutil
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tests.workflows import bundle, configs, parsed
+from tests.workflows import bundle, configs
 
 from slipwarp import InputError
 from slipwarp.geometry import Grid, Image
 from slipwarp.training.cases import central_slices
 from slipwarp.training.trainer import RegistrationTrainer
 from slipwarp.weights import shipped
-
-
-@pytest.fixture
-def trainer(cohort, tmp_path):
-    def build(*overlays, folder="run", **overrides):
-        torch.manual_seed(0)
-        small = {"epochs": 2, "steps_per_epoch": 2, "train__dataset__patch": [32, 32, 32], "prediction__spacing_mm": 6}
-        paths = {"dataset_dir": str(cohort), "output_dir": str(tmp_path / folder)}
-        return parsed("lung", "train", *overlays, **small | paths | overrides).get_parsed_content("train::trainer")
-
-    return build
 
 
 def weights(path):

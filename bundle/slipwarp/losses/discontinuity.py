@@ -8,7 +8,7 @@ import torch
 from monai.utils import LossReduction
 from torch import Tensor
 
-from slipwarp.kernels import log_areas
+from slipwarp.kernels import constant, log_areas
 from slipwarp.losses.base import FieldLoss, Spacing
 
 
@@ -28,7 +28,7 @@ def stencil(radius: float, spacing_mm: tuple[float, ...]) -> tuple[list[tuple[in
 
 
 def _in_units(ddf: Tensor, spacing_mm: tuple[float, ...], unit_mm: float) -> Tensor:
-    return ddf * ddf.new_tensor([step / unit_mm for step in spacing_mm]).view(3, 1, 1, 1)
+    return ddf * constant(tuple(step / unit_mm for step in spacing_mm), ddf).view(3, 1, 1, 1)
 
 
 class DiscontinuityLoss(FieldLoss):

@@ -4,13 +4,13 @@ import torch
 from monai.utils import LossReduction
 from torch import Tensor
 
-from slipwarp.kernels import jacobian_determinant, squared_gradient
+from slipwarp.kernels import constant, jacobian_determinant, squared_gradient
 from slipwarp.losses.base import FieldLoss, Spacing, masked_mean
 
 
-def _strain_scale(spacing_mm: tuple[float, ...]) -> Tensor:
+def _strain_scale(ddf: Tensor, spacing_mm: tuple[float, ...], per_mm: float = 1.0) -> Tensor:
     """Turns differences of a field in voxels into millimetres per millimetre."""
-    return torch.tensor([[channel / axis for axis in spacing_mm] for channel in spacing_mm], dtype=torch.float64)
+    return constant(tuple(tuple(channel / axis / per_mm for axis in spacing_mm) for channel in spacing_mm), ddf)
 
 
 def _with_neighbours(mask: Tensor | None) -> Tensor | None:
@@ -29,7 +29,7 @@ class DiffusionLoss(FieldLoss):
     """Mean of |grad u|^2."""
 
     def per_sample(self, ddf: Tensor, mask: Tensor | None, spacing_mm: tuple[float, ...]) -> Tensor:
-        return masked_mean(squared_gradient(ddf, _strain_scale(spacing_mm)), _with_neighbours(mask))
+        return masked_mean(squared_gradient(ddf, _strain_scale(ddf, spacing_mm)), _with_neighbours(mask))
 
 
 class TotalVariationLoss(FieldLoss):
@@ -44,7 +44,7 @@ class TotalVariationLoss(FieldLoss):
         self.smoothing = smoothing
 
     def per_sample(self, ddf: Tensor, mask: Tensor | None, spacing_mm: tuple[float, ...]) -> Tensor:
-        norm = (squared_gradient(ddf, _strain_scale(spacing_mm)) + self.smoothing**2).sqrt()
+        norm = (squared_gradient(ddf, _strain_scale(ddf, spacing_mm)) + self.smoothing**2).sqrt()
         return masked_mean(norm - self.smoothing, _with_neighbours(mask))
 
 
@@ -57,7 +57,7 @@ class BendingEnergyLoss(FieldLoss):
             length = ddf.shape[axis + 2] - 1
             if length:
                 both = None if mask is None else torch.minimum(*(mask.narrow(axis + 1, s, length) for s in (0, 1)))
-                curvature = squared_gradient(ddf.diff(dim=axis + 2), _strain_scale(spacing_mm) / step)
+                curvature = squared_gradient(ddf.diff(dim=axis + 2), _strain_scale(ddf, spacing_mm, step))
                 energy = energy + masked_mean(curvature, _with_neighbours(both))
         return energy
 

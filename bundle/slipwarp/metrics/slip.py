@@ -20,7 +20,7 @@ class Slip:
 
 def compare_slip(field: Field, truth: Field, lungs: Image) -> Slip:
     """Compare the fields' jumps between points 1.5 voxels to either side of the lungs' rib-facing surface."""
-    lungs = lungs.axial()
+    lungs = lungs.axial().to("cpu")
     grid = lungs.grid
     normals = surface_normals(lungs, 4.0)
     length = normals.square().sum(0).sqrt()

@@ -7,6 +7,7 @@ from slipwarp.training.cases import BreathingCases, OrganCases
 from slipwarp.training.evaluator import RegistrationEvaluator
 from slipwarp.training.organs import OrganEvaluator, OrganObjective, OrganSamples
 from slipwarp.training.patients import Cohort
+from slipwarp.training.processes import join_processes, leave_processes
 from slipwarp.training.stages import StagedTraining
 from slipwarp.training.trainer import RegistrationTrainer
 
@@ -24,4 +25,6 @@ __all__ = [
     "RegistrationEvaluator",
     "RegistrationTrainer",
     "StagedTraining",
+    "join_processes",
+    "leave_processes",
 ]

@@ -17,10 +17,9 @@ from slipwarp.kernels import sample
 from slipwarp.losses import DiceLoss
 from slipwarp.networks import DecompositionNetwork, network_input
 from slipwarp.networks.decomposition import in_both
-from slipwarp.networks.levels import halved
 from slipwarp.synthesis.noise import smooth_noise
-from slipwarp.training.breathing_objective import EARLIER_STAGES
 from slipwarp.training.labelled import LabelledScan, labelled_files
+from slipwarp.training.levels import Outcome, summed_over_updates
 from slipwarp.training.samples import Sample, Samples, tilted
 
 _MAP_ERROR_MM = 3.0
@@ -122,13 +121,12 @@ class BlockObjective(nn.Module):
             both = known[:, 1:] * sample(known[:, :1], before, fill=0)
             shared = in_both(sample(labels[:, 0], before) * both, labels[:, 1] * both)[..., None, None, None]
         moving, fixed = torch.cat([image[:, :1], labels[:, 0]], 1), torch.cat([image[:, 1:], labels[:, 1] * shared], 1)
-        rows, pictures = [], []
-        for stage, ddf in enumerate(reversed(network.stages(names[index], before, image, maps, known))):
-            while moving.shape[2:] != ddf.shape[2:]:
-                moving, fixed, both = halved(moving), halved(fixed), halved(both)
-            warped = sample(moving, ddf)
-            dice = self.dice_weight * self.dice(warped[:, 1:], fixed[:, 1:], both)
-            terms = torch.stack([self.similarity(warped[:, :1], fixed[:, :1], both), dice, self.regulariser(ddf)])
-            rows.append(terms * (EARLIER_STAGES if stage else 1))
-            pictures.append(torch.stack([moving[0, 0], warped[0, 0].detach(), fixed[0, 0]]))
-        return dict(zip(("similarity", "dice", "regulariser"), torch.stack(rows).sum(0), strict=True)), pictures[0]
+
+        def terms(of: Outcome) -> dict[str, Tensor]:
+            return {
+                "similarity": self.similarity(of.warped[:, :1], of.fixed[:, :1], of.known),
+                "dice": self.dice_weight * self.dice(of.warped[:, 1:], of.fixed[:, 1:], of.known),
+                "regulariser": self.regulariser(of.ddf),
+            }
+
+        return summed_over_updates(terms, network.stages(names[index], before, image, maps, known), moving, fixed, both)

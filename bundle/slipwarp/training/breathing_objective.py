@@ -1,15 +1,13 @@
 """What the lung networks minimise."""
 
-import torch
 from torch import Tensor, nn
 
-from slipwarp.kernels import precise, sample
+from slipwarp.kernels import precise
 from slipwarp.losses.base import masked_mean
 from slipwarp.networks import PyramidNetwork
-from slipwarp.networks.levels import every_second, halved
+from slipwarp.networks.levels import every_second
+from slipwarp.training.levels import Outcome, summed_over_updates
 from slipwarp.training.samples import Sample
-
-EARLIER_STAGES = 0.5
 
 
 class BreathingObjective(nn.Module):
@@ -27,16 +25,18 @@ class BreathingObjective(nn.Module):
         """The terms to add up, and for a picture the first sample's moving, warped and fixed scans."""
         image, masks, truth, weight = (batch[key] for key in ("image", "masks", "truth", "truth_weight"))
         fields = network.stages(image, masks) if isinstance(network, PyramidNetwork) else [precise(network(image))]
-        known, rows, pictures = masks[:, 1:], [], []
-        for stage, ddf in enumerate(reversed(fields)):
-            while image.shape[2:] != ddf.shape[2:]:
-                image, known = halved(image), halved(known)
-                truth, weight = every_second(truth) / 2, every_second(weight)
-            warped = sample(image[:, :1], ddf)
-            terms = [self.similarity(warped, image[:, 1:], known), self.regulariser(ddf)]
+        truths = [(truth, weight)]
+
+        def terms(of: Outcome) -> dict[str, Tensor]:
+            row = {
+                "similarity": self.similarity(of.warped, of.fixed, of.known),
+                "regulariser": self.regulariser(of.ddf),
+            }
             if self.truth_weight:
-                error = ((ddf - truth).square().sum(1, keepdim=True) + 1e-4).sqrt()
-                terms.append(self.truth_weight * masked_mean(error, weight).mean())
-            rows.append(torch.stack(terms) * (EARLIER_STAGES if stage else 1))
-            pictures.append(torch.stack([image[0, 0], warped[0, 0].detach(), image[0, 1]]))
-        return dict(zip(("similarity", "regulariser", "truth"), torch.stack(rows).sum(0), strict=False)), pictures[0]
+                while len(truths) <= of.halvings:
+                    truths.append((every_second(truths[-1][0]) / 2, every_second(truths[-1][1])))
+                error = ((of.ddf - truths[-1][0]).square().sum(1, keepdim=True) + 1e-4).sqrt()
+                row["truth"] = self.truth_weight * masked_mean(error, truths[-1][1]).mean()
+            return row
+
+        return summed_over_updates(terms, fields, image[:, :1], image[:, 1:], masks[:, 1:])

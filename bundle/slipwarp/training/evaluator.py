@@ -13,6 +13,7 @@ from torch import nn
 
 from slipwarp.data import read_field
 from slipwarp.data.outputs import check_writable
+from slipwarp.devices import default_device
 from slipwarp.errors import InputError
 from slipwarp.geometry import Field, Image
 from slipwarp.inferers import RegistrationInferer
@@ -38,11 +39,11 @@ class RegistrationEvaluator(Evaluator):
         cases: Iterable[Case],
         inferer: RegistrationInferer,
         network: nn.Module | None = None,
-        device: str = "cpu",
+        device: str | None = None,
         output_dir: str | None = None,
         compare_to: str | None = None,
     ) -> None:
-        super().__init__(device=device, val_data_loader=cases, decollate=False)
+        super().__init__(device=device or default_device(), val_data_loader=cases, decollate=False)
         self.inferer, self.network = inferer, network
         self.folder, self.compare_to = (None if path is None else Path(str(path)) for path in (output_dir, compare_to))
         self.rows: list[Row] = []

@@ -1,6 +1,7 @@
 """Samples, objective and validation of the organ head."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ from slipwarp.losses import DiceLoss
 from slipwarp.losses.base import masked_mean
 from slipwarp.networks import OrganHead
 from slipwarp.training.labelled import LabelledScan, labelled_files
-from slipwarp.training.samples import Sample, Samples, tilted
+from slipwarp.training.processes import pooled
+from slipwarp.training.samples import CACHED_SCANS, Sample, Samples, tilted
 
 _ON_AN_ORGAN = 0.75
 
@@ -82,7 +84,7 @@ class OrganObjective(nn.Module):
         truth = (labels == torch.arange(1, organs.shape[1] + 1, device=labels.device).view(-1, 1, 1, 1)).float()
         right = torch.where(labels > 0, chances.gather(1, labels), 1 - organs.sum(1, keepdim=True))
         # Pooled over the batch, so that finding an organ in a patch without it costs too.
-        shared, sizes = (organs * truth * known).sum((0, 2, 3, 4)), ((organs + truth) * known).sum((0, 2, 3, 4))
+        shared, sizes = (pooled((part * known).sum((0, 2, 3, 4))) for part in (organs * truth, organs + truth))
         terms = {
             "cross_entropy": 2 * masked_mean(-right.clamp(min=1e-6).log(), known).mean(),
             "dice": 1 - ((2 * shared + 50) / (sizes + 50)).mean(),
@@ -93,21 +95,26 @@ class OrganObjective(nn.Module):
 
 
 class OrganEvaluator(Evaluator):
-    """`state.metrics` gets each organ's mean Dice in percent, and their `dice_mean`."""
+    """`state.metrics` gets each organ's mean Dice in percent, and their `dice_mean`.
 
-    def __init__(self, patients: Sequence[Patient], head: OrganHead, device: str = "cpu") -> None:
+    Args:
+        device: by default, the head stays where it is.
+    """
+
+    def __init__(self, patients: Sequence[Patient], head: OrganHead, device: str | None = None) -> None:
         files = [scan for scans in labelled_files(patients) for scan in scans]
-        super().__init__(device=device, val_data_loader=files, decollate=False)
+        super().__init__(device=device, val_data_loader=range(len(files)), decollate=False)  # type: ignore[arg-type]
+        self._read = lru_cache(CACHED_SCANS)(lambda index: LabelledScan.read(files[index], head.organs))
         self.head, self.scores = head, dict[str, list[float]]()
         self.add_event_handler(Events.EPOCH_STARTED, lambda: self.scores.clear())
         self.add_event_handler(Events.EPOCH_COMPLETED, self._summarise)
 
-    def _iteration(self, engine: Any, files: Any) -> dict[str, Any]:
-        source = LabelledScan.read(files, self.head.organs)
-        chances, grid = organ_probabilities(source.scan, self.head.eval())
-        labels = source.labels.resampled(grid, fill=0, nearest=True).values
+    def _iteration(self, engine: Any, index: Any) -> dict[str, Any]:
+        source = self._read(index)
+        chances, grid = organ_probabilities(source.scan, self.head.to(self.state.device).eval())
+        labels = source.labels.resampled(grid, fill=0, nearest=True).values.to(chances.device)
         for value in source.organ_points_mm:
-            loss = DiceLoss()((chances[value - 1] > 0.5)[None, None].cpu(), (labels == value)[None, None])
+            loss = DiceLoss()((chances[value - 1] > 0.5)[None, None], (labels == value)[None, None])
             self.scores.setdefault(f"dice_{self.head.organs[value - 1]}", []).append(100 * (1 - loss.item()))
         return {}
 

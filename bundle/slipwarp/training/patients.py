@@ -10,6 +10,7 @@ from slipwarp.data import write_image
 from slipwarp.data.cohort import Patient, find_patients, split_patients
 from slipwarp.data.outputs import staged
 from slipwarp.synthesis import Phantom
+from slipwarp.training.processes import on_first, say
 
 
 class Cohort:
@@ -27,12 +28,12 @@ class Cohort:
         held_out: float | Sequence[str] | None = 0.2,
         label_values: Any = None,
     ) -> None:
-        source = write_phantoms(Path(str(output_dir)) / "phantoms") if dataset_dir is None else dataset_dir
+        source = on_first(write_phantoms, Path(str(output_dir)) / "phantoms") if dataset_dir is None else dataset_dir
         patients = find_patients(source, label_values=label_values)
         self.training: Sequence[Patient]
         self.training, self.validation = ([], patients) if held_out is None else split_patients(patients, held_out)
         if not self.validation:
-            print("No patient is held out, so validation scores the training patients.")
+            say("No patient is held out, so validation scores the training patients.")
             self.validation = self.training
 
 
