@@ -17,7 +17,7 @@ def default_device() -> str:
 
 
 def moved(item: Item, device: torch.device | str) -> Item:
-    """A tensor, or a dict or dataclass with all the tensors in it, on that device. What is there already is not copied."""
+    """A tensor, or a dict or dataclass with all the tensors in it, on that device. Nothing is copied needlessly."""
     if isinstance(item, torch.Tensor):
         return cast(Item, item.to(device))
     if isinstance(item, dict):

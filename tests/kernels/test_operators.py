@@ -33,15 +33,30 @@ def assert_matches_definition(operation, *inputs, tolerance=2e-4):
             assert_close(fast.double().cpu(), definition, rtol=tolerance, atol=tolerance * scale)
 
 
-@given(shapes, shapes, st.sampled_from([None, -7.0]), st.booleans(), seeds)
-def test_sample(image_shape, field_shape, fill, nearest, seed):
+@given(shapes, shapes, st.sampled_from([None, -7.0]), st.booleans(), st.sampled_from([1, 3]), seeds)
+def test_sample(image_shape, field_shape, fill, nearest, channels, seed):
     torch.manual_seed(seed)
     matrix = torch.cat([torch.eye(3, 4), torch.eye(3)], dim=1) + 0.2 * torch.randn(3, 7)
     assert_matches_definition(
         lambda image, ddf: kernels.sample(image, ddf, matrix, fill=fill, nearest=nearest),
-        random(2, 3, *image_shape),
+        random(2, channels, *image_shape),
         2 * random(2, 3, *field_shape),
     )
+
+
+@given(shapes, shapes, st.sampled_from([1, 3, 26]), seeds)
+def test_squared_difference(moving_shape, shape, channels, seed):
+    torch.manual_seed(seed)
+    matrix = torch.cat([torch.eye(3, 4), torch.eye(3)], dim=1) + 0.2 * torch.randn(3, 7)
+    moving, fixed = (random(channels, *moving_shape) - 1).relu(), random(channels, *shape)
+    parts, ddf = (moving, fixed, random(*shape).relu(), torch.rand(channels), matrix), random(3, *shape)
+
+    def difference(ddf):
+        return kernels.squared_difference(*(part.to(ddf) for part in parts))(ddf)
+
+    assert_matches_definition(difference, ddf)
+    squares = (kernels.sample(moving[None], ddf[None], matrix)[0] - fixed).square() * parts[2]
+    assert_close(difference(ddf), squares.sum((1, 2, 3)) @ parts[3], rtol=1e-4, atol=1e-4)
 
 
 @given(shapes, shapes, seeds)

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from slipwarp.geometry.grid import Grid
-from slipwarp.kernels import sample, separable
+from slipwarp.kernels import blur, sample, separable
 from slipwarp.kernels.constants import made_once
 
 _ROW = 512  # Points are sampled as rows of a volume, which the kernel shares between threads.
@@ -67,22 +67,26 @@ def values_at(values: Tensor, grid: Grid, points_mm: np.ndarray) -> np.ndarray:
     return found[:, : len(indices)].T.detach().cpu().numpy().reshape(*np.shape(points_mm)[:-1], len(values))
 
 
-def rescale(values: Tensor, source: Grid, target: Grid, cubic: bool = False) -> Tensor:
-    """Resample (..., *source.shape) between grids with parallel axes, averaging where `target` is coarser."""
+def rescale(values: Tensor, source: Grid, target: Grid, cubic: bool = False, sigma: float = 0.0) -> Tensor:
+    """Resample (..., *source.shape) between grids with parallel axes, averaging where `target` is coarser.
+
+    `sigma` then blurs the result, in its voxels.
+    """
     relation = np.linalg.inv(source.affine) @ target.affine
     steps = np.diag(relation)[:3]
     if not np.allclose(relation[:3, :3], np.diag(steps), atol=1e-5):
         raise ValueError("Only grids with parallel axes can be rescaled.")
     axes = zip(source.shape, target.shape, relation[:3, 3].round(7).tolist(), steps.round(9).tolist(), strict=True)
-    return separable(values, [_rescaling(*axis, cubic) for axis in axes])
+    return separable(values, [_rescaling(*axis, cubic, sigma) for axis in axes])
 
 
 @made_once
-def _rescaling(size: int, count: int, start: float, step: float, cubic: bool) -> Tensor:
+def _rescaling(size: int, count: int, start: float, step: float, cubic: bool, sigma: float) -> Tensor:
     centres = np.clip(start + step * np.arange(count), 0, size - 1).round(4)
     t = np.abs(centres[:, None] - np.arange(size)) / max(round(abs(step), 4), 1)
     if cubic:  # Catmull-Rom
         weights = np.where(t < 1, (1.5 * t - 2.5) * t**2 + 1, -0.5 * (t - 1) * (t - 2) ** 2 * (t < 2))
     else:
         weights = np.maximum(1 - t, 0)
-    return torch.from_numpy(weights / weights.sum(1, keepdims=True)).float()
+    matrix = torch.from_numpy(weights / weights.sum(1, keepdims=True)).float()
+    return blur(matrix[None], (0, sigma, 0))[0] if sigma else matrix

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from slipwarp.geometry import Grid, Image
 from slipwarp.geometry.resampling import rescale, sampling_matrix
 from slipwarp.inferers.scan import Scan
-from slipwarp.kernels import blur, sample
+from slipwarp.kernels import sample, squared_difference
 from slipwarp.networks.decomposition import in_both
 
 Term = Callable[[Tensor], Tensor]
+_GLANCE_MM = 8.0
+_FAINT = 0.01
 
 
 @dataclass(frozen=True)
@@ -44,56 +46,49 @@ class Comparison:
         fixed, moving = self.at(spacing_mm), _with_thin_slices(self._level(self.moving.image, spacing_mm), spacing_mm)
         units = affine[:3, :3] @ (np.eye(3) if unit_grid is None else unit_grid.voxel_edges_mm)
 
-        def reader(values: Tensor, grid: Grid, fill: float | None = None) -> Term:
-            matrix = sampling_matrix(grid, fixed.grid.moved(affine), units).to(fixed.values)
-            return lambda u: sample(values[None], u[None], matrix, fill=fill)
+        def reader(image: Image, fill: float | None = None) -> Term:
+            matrix = sampling_matrix(image.grid, fixed.grid.moved(affine), units).to(fixed.values)
+            return lambda u: sample(image.values[None, None], u[None], matrix, fill=fill)
 
         allowed = self.moving.known(self.moving.image.grid.coarsened(spacing_mm))
-        weight = self.fixed.weight(fixed.grid) * reader(allowed.values[None], allowed.grid, fill=0)(start.detach())
+        weight = self.fixed.weight(fixed.grid) * reader(allowed, fill=0)(start)
         share = weight.mean().item()  # Makes the loss a sum over voxels, like the regulariser, whatever the crop.
-        warp, target, spacing = (
-            reader(moving.values[None], moving.grid),
-            fixed.values[None, None],
-            fixed.grid.spacing_mm.tolist(),
-        )
+        warp, target, spacing = reader(moving), fixed.values[None, None], fixed.grid.spacing_mm.tolist()
 
         def of_images(u: Tensor) -> Tensor:
             return share * self.similarity(warp(u), target, weight, spacing)
 
-        if (
-            self.map_weights is None
-            or self.fixed.maps is None
-            or self.moving.maps is None
-            or not self.map_weights.any()
-        ):
-            return of_images
-        grid = self.moving.maps.grid.coarsened(spacing_mm)
+        of_maps = self._of_maps(spacing_mm, fixed.grid.moved(affine), units, start, weight[0, 0])
+        return of_images if of_maps is None else lambda u: of_images(u) + of_maps(u)
+
+    def _of_maps(
+        self, spacing_mm: float, landing: Grid, units: np.ndarray, start: Tensor, weight: Tensor
+    ) -> Term | None:
+        fixed, moving = self.fixed.maps, self.moving.maps
+        if self.map_weights is None or fixed is None or moving is None or not self.map_weights.any():
+            return None
+        # Only the organs that both scans show, which a coarse look can tell.
+        grid, coarse = self.at(spacing_mm).grid, self.at(spacing_mm).grid.coarsened(_GLANCE_MM)
+        small, seen = moving.grid.coarsened(_GLANCE_MM), rescale(weight, grid, coarse)
+        matrix = sampling_matrix(small, landing.resized(coarse.shape), units)
+        warped = sample(rescale(moving.values, moving.grid, small)[None], rescale(start, grid, coarse)[None], matrix)[0]
+        shown = rescale(fixed.values, fixed.grid, coarse) * seen
+        used = (in_both(shown, warped * seen).cpu() & (self.map_weights > 0)).nonzero()[:, 0].tolist()
+        if not used:
+            return None
+        # The body is mostly 1, and the difference is the same from either side.
+        usual = (shown.sum((1, 2, 3)) > seen.sum() / 2).tolist()
+        source = moving.grid.coarsened(spacing_mm)
         first, second = (
-            blur(rescale(m.values, m.grid, g), 0.6)
-            for m, g in ((self.fixed.maps, fixed.grid), (self.moving.maps, grid))
+            torch.stack([_faint_as_zero(rescale(maps.values[c], maps.grid, on, sigma=0.6), usual[c]) for c in used])
+            for maps, on in ((fixed, grid), (moving, source))
         )
-        scale = self.map_weights.to(first).sqrt() * in_both(
-            first * weight[0], reader(second, grid)(start.detach())[0] * weight[0]
-        )
-        used = scale > 0
-        if not used.any():
-            return of_images
-        first, second = (maps[used] * scale[used].view(-1, 1, 1, 1) for maps in (first, second))
-        warp_maps, root = reader(second, grid), (weight / weight.numel()).sqrt()
-        return lambda u: of_images(u) + _SquaredDifference.apply(warp_maps(u), first, root)
+        matrix = sampling_matrix(source, landing, units).to(first)
+        return squared_difference(second, first, weight / weight.numel(), self.map_weights[used].to(first), matrix)
 
 
-class _SquaredDifference(torch.autograd.Function):
-    """The sum of ((warped - target) * root)^2. It works in the memory of `warped`: copies would double the time."""
-
-    @staticmethod
-    def forward(ctx: Any, warped: Tensor, target: Tensor, root: Tensor) -> Tensor:
-        ctx.residual, ctx.root = warped.detach().sub_(target).mul_(root), root
-        return ctx.residual.flatten().dot(ctx.residual.flatten())
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.residual.mul_(2 * upstream * ctx.root), None, None
+def _faint_as_zero(values: Tensor, from_one: bool) -> Tensor:
+    return functional.softshrink(values.sub_(1) if from_one else values, _FAINT)
 
 
 def _with_thin_slices(image: Image, spacing_mm: float) -> Image:

@@ -10,6 +10,7 @@ from slipwarp.kernels.operators import plain, precise
 from slipwarp.kernels.parallelograms import log_areas
 from slipwarp.kernels.sampling import sample
 from slipwarp.kernels.separable import blur, gaussian_taps, locally_normalised, separable, window_matrix
+from slipwarp.kernels.sparse import squared_difference
 
 __all__ = [
     "blur",
@@ -28,6 +29,7 @@ __all__ = [
     "reusing_buffers",
     "sample",
     "separable",
+    "squared_difference",
     "squared_gradient",
     "window_matrix",
 ]

@@ -76,15 +76,22 @@ def _sample_fast(
     vectors = empty(len(image), 0, 0, 0, 0) if ddf is None else ddf
     where = vectors, matrix, fill is not None, nearest
     values = empty(*image.shape[:2], *shape)
-    _gather(image, *where, np.float32(fill or 0), values)
+    # With one channel, the slopes take no more room than the field, and spare the gradient a second reading.
+    slopes = empty(*vectors.shape) if vectors.requires_grad and image.shape[1] == 1 else None
+    if slopes is None:
+        _gather(image, *where, np.float32(fill or 0), values)
+    else:
+        _slopes(image, *where, np.float32(fill or 0), True, values, slopes)
 
     def pullback(upstream: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
         to_image = zeros(*image.shape) if wanted[0] else None
         to_ddf = empty(*vectors.shape) if wanted[1] else None
         if to_image is not None:
             _scatter(upstream, *where, to_image)
-        if to_ddf is not None:
-            _slopes(image, *where, upstream, to_ddf)
+        if to_ddf is not None and slopes is not None:
+            torch.mul(slopes, upstream, out=to_ddf)
+        elif to_ddf is not None:
+            _slopes(image, *where, _ZERO, False, upstream, to_ddf)
         return [to_image, to_ddf]
 
     return values, pullback
@@ -102,7 +109,7 @@ _sample = define(
 
 
 @compiled
-def _locate(
+def locate(
     size: tuple[int, int, int],
     ddf: Array,
     matrix: Array,
@@ -148,13 +155,13 @@ def _locate(
 
 
 @compiled
-def _steps(size: tuple[int, int, int]) -> tuple[int, int, int]:
+def corner_steps(size: tuple[int, int, int]) -> tuple[int, int, int]:
     return uint64(size[1] * size[2] * (size[0] > 1)), uint64(size[2] * (size[1] > 1)), uint64(size[2] > 1)
 
 
 @compiled
 def _corners(flat: Array, channel: int, size: tuple[int, int, int], first: Array, out: Array) -> None:
-    sx, sy, sz = _steps(size)
+    sx, sy, sz = corner_steps(size)
     for k in range(len(first)):
         at = uint64(first[k])
         out[0, k], out[1, k] = flat[channel, at], flat[channel, at + sz]
@@ -164,12 +171,12 @@ def _corners(flat: Array, channel: int, size: tuple[int, int, int], first: Array
 
 
 @compiled
-def _mix(a: float, b: float, t: float) -> float:
+def mix(a: float, b: float, t: float) -> float:
     return a + t * (b - a)
 
 
 @compiled
-def _buffers(n: int) -> tuple[Array, Array, Array]:
+def row_buffers(n: int) -> tuple[Array, Array, Array]:
     return np.empty(n, np.int64), np.empty((7, n), np.float32), np.empty((8, n), np.float32)
 
 
@@ -178,54 +185,82 @@ def _gather_plane(
     image: Array, ddf: Array, matrix: Array, bounded: bool, nearest: bool, fill: float, i: int, out: Array
 ) -> None:
     size, flat = image.shape[1:], image.reshape(len(image), -1)
-    first, cell, v = _buffers(out.shape[3])
+    first, cell, v = row_buffers(out.shape[3])
     for j in range(out.shape[2]):
-        _locate(size, ddf, matrix, bounded, nearest, i, j, first, cell)
+        locate(size, ddf, matrix, bounded, nearest, i, j, first, cell)
         for c in range(len(image)):
             _corners(flat, c, size, first, v)
             for k in range(len(first)):
                 x, y, z = cell[0, k], cell[1, k], cell[2, k]
-                near = _mix(_mix(v[0, k], v[1, k], z), _mix(v[2, k], v[3, k], z), y)
-                far = _mix(_mix(v[4, k], v[5, k], z), _mix(v[6, k], v[7, k], z), y)
-                value = _mix(near, far, x)
+                near = mix(mix(v[0, k], v[1, k], z), mix(v[2, k], v[3, k], z), y)
+                far = mix(mix(v[4, k], v[5, k], z), mix(v[6, k], v[7, k], z), y)
+                value = mix(near, far, x)
                 out[c, i, j, k] = value if cell[6, k] > _ZERO else fill
 
 
 @compiled
+def _differentiate(v: Array, cell: Array) -> None:
+    """Replaces the first rows of the corners by the three slopes and the value."""
+    for k in range(v.shape[1]):
+        x, y, z = cell[0, k], cell[1, k], cell[2, k]
+        d0, d1, d2, d3 = v[1, k] - v[0, k], v[3, k] - v[2, k], v[5, k] - v[4, k], v[7, k] - v[6, k]
+        e0, e1, e2, e3 = v[0, k] + z * d0, v[2, k] + z * d1, v[4, k] + z * d2, v[6, k] + z * d3
+        near, far = mix(e0, e1, y), mix(e2, e3, y)
+        v[0, k], v[1, k] = far - near, mix(e1 - e0, e3 - e2, x)
+        v[2, k], v[3, k] = mix(mix(d0, d1, y), mix(d2, d3, y), x), mix(near, far, x)
+
+
+@compiled
+def store_slopes(slope: Array, cell: Array, matrix: Array, i: int, j: int, out: Array) -> None:
+    """From slopes along the image's axes to a row of the field's gradient."""
+    for axis in range(3):
+        mx, my, mz = matrix[0, 4 + axis], matrix[1, 4 + axis], matrix[2, 4 + axis]
+        for k in range(slope.shape[1]):
+            out[axis, i, j, k] = (
+                mx * slope[0, k] * cell[3, k] + my * slope[1, k] * cell[4, k] + mz * slope[2, k] * cell[5, k]
+            )
+
+
+@compiled
 def _slopes_plane(
-    image: Array, ddf: Array, matrix: Array, bounded: bool, nearest: bool, upstream: Array, i: int, out: Array
+    image: Array,
+    ddf: Array,
+    matrix: Array,
+    bounded: bool,
+    nearest: bool,
+    fill: float,
+    gather: bool,
+    values: Array,
+    i: int,
+    out: Array,
 ) -> None:
+    """The field's gradient for the upstream `values`. With `gather`, for ones, and `values` gets the samples."""
     size, flat = image.shape[1:], image.reshape(len(image), -1)
-    first, cell, v = _buffers(out.shape[3])
+    first, cell, v = row_buffers(out.shape[3])
     slope = np.empty((3, len(first)), np.float32)
     for j in range(out.shape[2]):
-        _locate(size, ddf, matrix, bounded, nearest, i, j, first, cell)
-        slope[:] = 0
+        locate(size, ddf, matrix, bounded, nearest, i, j, first, cell)
         for c in range(len(image)):
             _corners(flat, c, size, first, v)
-            for k in range(len(first)):
-                x, y, z, weight = cell[0, k], cell[1, k], cell[2, k], upstream[c, i, j, k] * cell[6, k]
-                d0, d1, d2, d3 = v[1, k] - v[0, k], v[3, k] - v[2, k], v[5, k] - v[4, k], v[7, k] - v[6, k]
-                e0, e1, e2, e3 = v[0, k] + z * d0, v[2, k] + z * d1, v[4, k] + z * d2, v[6, k] + z * d3
-                slope[0, k] += weight * _mix(e2 - e0, e3 - e1, y)
-                slope[1, k] += weight * _mix(e1 - e0, e3 - e2, x)
-                slope[2, k] += weight * _mix(_mix(d0, d1, y), _mix(d2, d3, y), x)
-        for axis in range(3):
-            mx, my, mz = matrix[0, 4 + axis], matrix[1, 4 + axis], matrix[2, 4 + axis]
-            for k in range(len(first)):
-                out[axis, i, j, k] = (
-                    mx * slope[0, k] * cell[3, k] + my * slope[1, k] * cell[4, k] + mz * slope[2, k] * cell[5, k]
-                )
+            _differentiate(v, cell)
+            if gather:
+                for k in range(len(first)):
+                    values[c, i, j, k] = v[3, k] if cell[6, k] > _ZERO else fill
+            for axis in range(3):
+                for k in range(len(first)):
+                    before, weight = slope[axis, k] if c else _ZERO, _ONE if gather else values[c, i, j, k]
+                    slope[axis, k] = before + v[axis, k] * weight * cell[6, k]
+        store_slopes(slope, cell, matrix, i, j, out)
 
 
 @compiled
 def _scatter_channel(upstream: Array, ddf: Array, matrix: Array, bounded: bool, nearest: bool, out: Array) -> None:
     flat = out.reshape(-1)
-    sx, sy, sz = _steps(out.shape)
-    first, cell, _ = _buffers(upstream.shape[2])
+    sx, sy, sz = corner_steps(out.shape)
+    first, cell, _ = row_buffers(upstream.shape[2])
     for i in range(upstream.shape[0]):
         for j in range(upstream.shape[1]):
-            _locate(out.shape, ddf, matrix, bounded, nearest, i, j, first, cell)
+            locate(out.shape, ddf, matrix, bounded, nearest, i, j, first, cell)
             for k in range(len(first)):
                 x, y, z, weight = cell[0, k], cell[1, k], cell[2, k], upstream[i, j, k] * cell[6, k]
                 for at_x, share_x in ((uint64(first[k]), _ONE - x), (uint64(first[k]) + sx, x)):
@@ -242,10 +277,20 @@ def _gather(image: Array, ddf: Array, matrix: Array, bounded: bool, nearest: boo
 
 
 @kernel
-def _slopes(image: Array, ddf: Array, matrix: Array, bounded: bool, nearest: bool, upstream: Array, out: Array) -> None:
+def _slopes(
+    image: Array,
+    ddf: Array,
+    matrix: Array,
+    bounded: bool,
+    nearest: bool,
+    fill: float,
+    gather: bool,
+    values: Array,
+    out: Array,
+) -> None:
     for task in prange(len(out) * out.shape[2]):
         b, i = divmod(np.int64(task), out.shape[2])
-        _slopes_plane(image[b], ddf[b], matrix, bounded, nearest, upstream[b], i, out[b])
+        _slopes_plane(image[b], ddf[b], matrix, bounded, nearest, fill, gather, values[b], i, out[b])
 
 
 @kernel
