@@ -2,13 +2,14 @@
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from slipwarp.data.images import naming, read_field
-from slipwarp.geometry import Field, Grid
+from slipwarp.geometry import Field, Grid, Image
 
 FORMAT_VERSION = 1
 FIELD, WARPED, RECORD = FILES = "field.nii.gz", "warped.nii.gz", "result.json"
@@ -44,5 +45,13 @@ class StoredResult:
         return self.record.get("inputs", {}).get(side, {})
 
     def grid(self, side: Side) -> Grid | None:
-        source = self.source(side)
-        return Grid(source["shape"], source["affine_lps_mm"]) if source else None
+        return recorded_grid(self.source(side))
+
+
+def described(scan: Image) -> dict[str, Any]:
+    """A scan as `result.json` records it."""
+    return {**scan.source, "shape": scan.grid.shape, "affine_lps_mm": scan.grid.affine.tolist()}
+
+
+def recorded_grid(scan: Mapping[str, Any]) -> Grid | None:
+    return Grid(scan["shape"], scan["affine_lps_mm"]) if "shape" in scan else None
