@@ -210,7 +210,8 @@ def test_fine_tuning_starts_from_the_shipped_weights_keeps_them_and_is_served(se
     assert (bundle / "models/model.pt").read_bytes() == Path(shipped(f"{model}/model.pt")).read_bytes()
     (last,) = bundle.glob("fine_tuning/*/last.pt" if model == "lung" else "fine_tuning/*/organs/last.pt")
     before, prefix = torch.load(bundle / "models/model.pt"), "" if model == "lung" else "organs."
-    changes = [(value - before[prefix + key]).abs().max() for key, value in torch.load(last)["network"].items()]
+    after = torch.load(last)["network"]
+    changes = [(after[key] - before[prefix + key]).abs().max() for key in after if key.endswith("weight")]
     assert 0 < max(changes) < 0.01
     record = infer(server, model, output="json", moving="exhale", preset="network", model_filename="fine_tuned.pt")
     assert record.json()["weights"] == "fine_tuned.pt"

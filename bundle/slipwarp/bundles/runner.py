@@ -32,6 +32,8 @@ def start() -> None:
     overrides = {key: value for key, value in given.items() if not _is_runner_argument(key)}
     files = call["config_file"]
     files = files.split(",") if isinstance(files, str) and not Path(files).is_file() else ensure_tuple(files)
+    if given.get("tracking"):
+        raise InputError("Experiment tracking is not supported. Training writes TensorBoard logs to output_dir.")
     if is_request(workflow.parser):
         written = ConfigParser(ConfigParser.load_config_files(files))
         written.update(overrides)
