@@ -45,7 +45,7 @@ def test_the_defaults_pick_the_lung_model_and_end_under_a_millimetre(result, bre
 def test_the_command_gives_the_python_calls_field_in_a_folder_named_like_a_number(result, breath_files, tmp_path):
     done = python("-m", "slipwarp", "register", *breath_files, "001", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "") and "Model lung" in done.stdout
-    assert sorted(path.name for path in (tmp_path / "001").iterdir()) == sorted(FILES)
+    assert sorted(path.name for path in (tmp_path / "001").iterdir()) == sorted([*FILES, "report.html"])
     assert_same_across_processes(read_field(tmp_path / "001/field.nii.gz"), result.field)
     assert record(tmp_path / "001")["format_version"] == 1
     assert record(tmp_path / "001")["quality"] == pytest.approx(result.quality, abs=0.05)

@@ -7,8 +7,12 @@ from typing import Any
 from slipwarp.anatomy import is_chest_scan
 from slipwarp.configuration import Overlays, build_pipeline
 from slipwarp.data import ImageSource, read_image
+from slipwarp.errors import InputError
+from slipwarp.geometry import Image
 from slipwarp.pipeline import paths
 from slipwarp.result import Result
+
+_FINEST_MM = 2.0
 
 
 def register(
@@ -45,6 +49,8 @@ def register(
     Raises:
         InputError: with one line that names the file or option, and the cause.
     """
+    if "report" in overrides:
+        raise InputError("A report is written with the result: use result.save(folder, report=True).")
     sources = {"fixed_mask": fixed_mask, "moving_mask": moving_mask, "lung_mask": lung_mask, "initial": initial}
     sources |= {"fixed_labels": fixed_labels, "moving_labels": moving_labels}
     sources |= {"fixed_series": fixed_series, "moving_series": moving_series}
@@ -52,8 +58,21 @@ def register(
         return build_pipeline(model, preset, overlays, overrides)(fixed, moving, **sources)
     began = time.perf_counter()
     scans = read_image(fixed, "fixed scan", fixed_series), read_image(moving, "moving scan", moving_series)
-    chest = fixed_labels is None and moving_labels is None and (lung_mask is not None or all(map(is_chest_scan, scans)))
+    model = choose_model(*scans, **sources)
     spent = time.perf_counter() - began
-    result = build_pipeline("lung" if chest else "body", preset, overlays, overrides)(*scans, **sources)
+    result = build_pipeline(model, preset, overlays, overrides)(*scans, **sources)
     seconds = result.seconds | {key: result.seconds[key] + spent for key in ("read", "total")}
     return replace(result, seconds=seconds, input_paths=result.input_paths + paths(fixed, moving))
+
+
+def choose_model(fixed: Image, moving: Image, **sources: Any) -> str:
+    """What "auto" stands for, given the scans and any further keywords of `register`."""
+    if sources.get("fixed_labels") is not None or sources.get("moving_labels") is not None:
+        return "body"
+    chest = sources.get("lung_mask") is not None or all(is_chest_scan(_thinned(scan)) for scan in (fixed, moving))
+    return "lung" if chest else "body"
+
+
+def _thinned(scan: Image) -> Image:
+    """Every few voxels of a fine scan, which spares copying all of it."""
+    return scan.cropped(tuple(slice(None, None, max(1, int(_FINEST_MM / mm))) for mm in scan.grid.spacing_mm))

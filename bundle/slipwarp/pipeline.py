@@ -12,14 +12,14 @@ from torch import nn
 from slipwarp.data import ImageSource, read_image, read_transform
 from slipwarp.data.images import path_of
 from slipwarp.data.labels import LabelValues, read_labels
-from slipwarp.data.outputs import check_writable
 from slipwarp.data.stored import FILES
 from slipwarp.describing import described
 from slipwarp.devices import default_device
 from slipwarp.errors import InputError
-from slipwarp.geometry import Field, Image
-from slipwarp.inferers import RegistrationInferer
-from slipwarp.result import Result
+from slipwarp.geometry import Image
+from slipwarp.inferers import Estimate, RegistrationInferer
+from slipwarp.report import REPORT
+from slipwarp.result import Result, check_folder
 from slipwarp.synthesis import Phantom
 from slipwarp.weights import with_weights
 
@@ -46,7 +46,7 @@ class Pipeline:
         preset: str = "",
     ) -> None:
         self.inferer, self.device, self.network = inferer, _usable(device or default_device()), None
-        self.label_values, self.save_blocks = label_values, save_blocks
+        self.label_values, self.save_blocks = label_values, is_on(save_blocks, "save_blocks")
         self.settings = {"model": model, "preset": preset, "device": str(self.device), "inferer": described(inferer)}
         if inferer.prediction is not None:
             if network is None or weights is None:
@@ -61,18 +61,19 @@ class Pipeline:
         initial: Any = None,
         fixed_series: str | int | None = None,
         moving_series: str | int | None = None,
+        neighbour: Estimate | None = None,
         **masks: ImageSource,
     ) -> Result:
-        """`initial` and the masks and labels are those of `RegistrationInferer.estimate`, or files that hold them."""
+        """The options are those of `RegistrationInferer.estimate`. Files may stand for `initial`, masks and labels."""
         began = time.perf_counter()
         sources = {"fixed": fixed, "moving": moving} | {name: mask for name, mask in masks.items() if mask is not None}
         series = {"fixed": fixed_series, "moving": moving_series}
-        images = {name: self._read(source, name, series.get(name)) for name, source in sources.items()}
+        images: dict[str, Any] = {name: self._read(source, name, series.get(name)) for name, source in sources.items()}
         start = None if initial is None else read_transform(initial)
-        if isinstance(start, Field):
-            start = start.to(self.device)
         read = time.perf_counter() - began
-        estimate = self.inferer.estimate(network=self.network, initial=start, **images)
+        estimate = self.inferer.estimate(
+            network=self.network, initial=start, neighbour=neighbour, device=self.device, **images
+        )
         seconds = {"read": read, **estimate.seconds, "total": time.perf_counter() - began}
         settings = self.settings | {"given": [*list(images)[2:], *["initial"] * (start is not None)]}
         return Result(
@@ -85,31 +86,37 @@ class Pipeline:
             self.save_blocks,
         )
 
-    def run(self, fixed: Any, moving: Any, output_dir: str, **options: Any) -> None:
+    def run(self, fixed: Any, moving: Any, output_dir: str, report: bool | str = True, **options: Any) -> None:
         """The `inference` workflow. With no scans at all, it shows itself on the phantom."""
-        check_writable(Path(str(output_dir)).expanduser(), FILES, paths(fixed, moving, *options.values()))
+        report = is_on(report, "report")
+        check_folder(Path(str(output_dir)).expanduser(), report, paths(fixed, moving, *options.values()))
         if fixed is None and moving is None:
             print("No --fixed and --moving were given, so a generated phantom is registered.", file=sys.stderr)
             phantom = Phantom().pair()
             fixed, moving = phantom.fixed, phantom.moving
         elif fixed is None or moving is None:
             raise InputError("Give both --fixed and --moving.")
-        save_and_report(self(fixed, moving, **options), str(output_dir))
+        save_and_report(self(fixed, moving, **options), str(output_dir), report)
 
     def _read(self, source: ImageSource, name: str, series: str | int | None) -> Image:
         if name.endswith("labels") and self.inferer.guidance is not None:
-            image = read_labels(source, self.inferer.guidance.organs, self.label_values)
-        else:
-            image = read_image(source, name.replace("_", " ") if "_" in name else f"{name} scan", series)
-        return image.to(self.device)
+            return read_labels(source, self.inferer.guidance.organs, self.label_values)
+        return read_image(source, name.replace("_", " ") if "_" in name else f"{name} scan", series)
 
 
-def save_and_report(result: Result, out_dir: str | os.PathLike[str]) -> None:
+def save_and_report(result: Result, out_dir: str | os.PathLike[str], report: bool = True) -> None:
     """A failed result is saved too, for inspection, and then ends the command."""
-    result.save(out_dir)
-    print(f"{result}\nWrote {', '.join(FILES)} to {out_dir}")
+    result.save(out_dir, report)
+    print(f"{result}\nWrote {', '.join([*FILES, *[REPORT] * report])} to {out_dir}")
     if result.failure:
         raise InputError(f"Registering {result.moving.name} to {result.fixed.name} failed: {result.failure}.")
+
+
+def is_on(value: object, option: str) -> bool:
+    """Command lines pass "false" as text, which Python takes for true."""
+    if str(value).lower() not in ("true", "1", "false", "0"):
+        raise InputError(f"--{option} takes true or false, not {value!r}.")
+    return str(value).lower() in ("true", "1")
 
 
 def paths(*sources: Any) -> tuple[Path, ...]:

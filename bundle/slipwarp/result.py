@@ -2,28 +2,32 @@
 
 import json
 import os
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 import slipwarp
 from slipwarp.anatomy import kind_of
 from slipwarp.data import write_field, write_image
 from slipwarp.data.outputs import check_writable, staged
-from slipwarp.data.stored import FILES, FORMAT_VERSION
+from slipwarp.data.stored import FIELD, FILES, FORMAT_VERSION, RECORD, WARPED, described
 from slipwarp.geometry import Field, Image
+from slipwarp.geometry.resampling import memory_order
 from slipwarp.inferers import Estimate
-from slipwarp.metrics import jacobian_figures, pattern_correlation
+from slipwarp.inferers.scan import Scan
+from slipwarp.inferers.verdict import Verdict, self_check
+from slipwarp.report import REPORT, SCAN_MM, STAGE_MM, render
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """`field` takes fixed points to moving points. `warped`, `quality` and `failure` are computed on first use."""
+    """`field` takes fixed points to moving points. `warped` and the self-check are computed on first use."""
 
     fixed: Image
     moving: Image
@@ -43,43 +47,90 @@ class Result:
         return self._through(self.field)
 
     @cached_property
-    def quality(self) -> dict[str, float]:
-        scan = self.estimate.fixed
-        fields = Field.from_affine(np.eye(4), scan.body.grid), self.field
-        before, after = (pattern_correlation(field, scan.image, self.moving, scan.body) for field in fields)
-        figures = jacobian_figures(self.field, self.fixed, scan.body, scan.lungs)
-        return {"correlation_before": before, "correlation_after": after, **figures}
+    def verdict(self) -> Verdict:
+        """The self-check."""
+        # After an initial field, the moving scan's mask and organs are unknown here, so less can be demanded.
+        refined = "refinement" in self.estimate.motions and self.estimate.initial is None
+        return self_check(self.field, self.fixed, self.estimate.fixed, self._moving_scan, refined)
 
-    @cached_property
+    @property
+    def quality(self) -> dict[str, float]:
+        return self.verdict.figures
+
+    @property
     def failure(self) -> str | None:
         """Why the field should not be used, or None."""
-        return self.estimate.failure()
+        return self.verdict.failure
 
-    def save(self, out_dir: str | os.PathLike[str]) -> None:
-        """Write `field.nii.gz`, `warped.nii.gz` and `result.json`: all of them whole, or none."""
+    def prepare(self, report: bool = False) -> None:
+        """Compute now what `save` needs, other than blocks, so that another thread has only to write it."""
+        _ = self.warped, self._record([]), report and self._page
+
+    def save(self, out_dir: str | os.PathLike[str], report: bool = False) -> None:
+        """Write `field.nii.gz`, `warped.nii.gz`, `result.json` and perhaps `report.html`: all of them whole, or none.
+
+        An earlier result's report and block files are removed.
+        """
         folder = Path(out_dir).expanduser()
         blocks = self.estimate.blocks if self.save_blocks else {}
-        names = [*(f"{kind}_{block}.nii.gz" for block in blocks for kind in ("field", "warped")), *FILES]
-        check_writable(folder, names, self.input_paths)
-        with staged(folder, names) as scratch, ThreadPoolExecutor(1) as background:
-            writing = background.submit(write_field, self.field, scratch / FILES[0])
-            self._write(self.warped, scratch / FILES[1])
-            before: torch.Tensor | float = 0.0
+        extras = [f"{kind}_{block}.nii.gz" for block in blocks for kind in ("field", "warped")]
+        names = [*extras, *[REPORT] * report, *FILES]
+        check_folder(folder, report, self.input_paths, extras)
+        with staged(folder, names, lambda: _earlier_files(folder)) as scratch, ThreadPoolExecutor(1) as background:
+            writing = background.submit(write_field, self.field, scratch / FIELD)
+            (scratch / RECORD).write_text(json.dumps(self._record(names), indent=2) + "\n", encoding="utf-8")
+            if report:
+                (scratch / REPORT).write_text(self._page, encoding="utf-8")
+            self._write(self.warped, scratch / WARPED)
+            writing.result()
+            before: torch.Tensor | None = None
             for block, make_field in blocks.items():
                 total = make_field()
-                write_field(Field(total.vectors_mm - before, total.grid), scratch / f"field_{block}.nii.gz")
                 self._write(self._through(total), scratch / f"warped_{block}.nii.gz")
+                step = total.vectors_mm if before is None else torch.sub(total.vectors_mm, before, out=before)
+                write_field(Field(step, total.grid), scratch / f"field_{block}.nii.gz")
                 before = total.vectors_mm
-            (scratch / FILES[2]).write_text(json.dumps(self._record(names), indent=2) + "\n", encoding="utf-8")
-            writing.result()
+                del step  # A field may take gigabytes, and the next is made before this name is bound again.
+
+    @cached_property
+    def _moving_scan(self) -> Scan:
+        """The estimate's own has been carried through any initial field."""
+        return self.estimate.moving if self.estimate.initial is None else Scan.prepare(self.moving, SCAN_MM)
+
+    @cached_property
+    def _stages(self) -> dict[str, Image]:
+        """How far each stage after the first moved each point, in mm on a coarse grid."""
+        scan = self.estimate.fixed
+        small = scan.image.coarsened(STAGE_MM)
+        totals = {name: motion.field(small, scan.lungs).vectors_mm for name, motion in self.estimate.motions.items()}
+        return {
+            name: Image((totals[name] - totals[last]).square().sum(0).sqrt(), small.grid)
+            for last, name in pairwise(totals)
+        }
+
+    @cached_property
+    def _stages_mm(self) -> dict[str, float]:
+        means = {}
+        for name, lengths in self._stages.items():
+            body = self.estimate.fixed.body.rescaled(lengths.grid).values
+            means[name] = round(((lengths.values * body).sum() / body.sum()).item(), 3)
+        return means
+
+    @cached_property
+    def _page(self) -> str:
+        return render(self._record([]), self.field, self.estimate.fixed, self._moving_scan, self._stages)
 
     def _through(self, field: Field) -> Image:
         return field.warp(self.moving, kind_of(self.moving))
 
     def _write(self, warped: Image, path: Path) -> None:
         """CT that came as int16 goes out as int16: rounding costs under 1 HU, and halves the file."""
-        rounded = self.moving.values.dtype == torch.int16
-        write_image(Image(warped.values.round().to(torch.int16), warped.grid) if rounded else warped, path)
+        if self.moving.values.dtype == torch.int16:
+            rounded, slowest = torch.empty_like(warped.values, dtype=torch.int16), memory_order(warped.values)[0]
+            for part, values in zip(rounded.split(16, slowest), warped.values.split(16, slowest), strict=True):
+                part.copy_(values.round())
+            warped = Image(rounded, warped.grid)
+        write_image(warped, path)
 
     def _record(self, files: list[str]) -> dict[str, Any]:
         return {
@@ -87,22 +138,37 @@ class Result:
             "slipwarp_version": slipwarp.__version__,
             "fixed": self.fixed.name,
             "moving": self.moving.name,
-            "inputs": {"fixed": _described(self.fixed), "moving": _described(self.moving)},
+            "inputs": {"fixed": described(self.fixed), "moving": described(self.moving)},
             "failure": self.failure,
+            "checks": {name: asdict(check) for name, check in self.verdict.checks.items()},
             "files": files,
             "settings": self.settings,
             "affine_lps_mm": self.estimate.affine.tolist(),
+            "stages_mm": self._stages_mm,
             "seconds": {stage: round(value, 3) for stage, value in self.seconds.items()},
             "quality": {name: round(value, 4) for name, value in self.quality.items()},
         }
 
     def __str__(self) -> str:
         quality, outcome = self.quality, "Failed" if self.failure else "Registered"
+        failed = [name for name, check in self.verdict.checks.items() if check.passed is False]
         return (
             f"{outcome} in {self.seconds['total']:.1f} s. Correlation {quality['correlation_before']:.2f} -> "
-            f"{quality['correlation_after']:.2f}; folding off the chest wall {quality['folding_off_wall_pct']:.2f} %."
+            f"{quality['correlation_after']:.2f}; folding off the chest wall {quality['folding_off_wall_pct']:.2f} %. "
+            + (f"Self-check failed: {', '.join(failed)}." if failed else "Self-check passed.")
         )
 
 
-def _described(scan: Image) -> dict[str, Any]:
-    return {**scan.source, "shape": scan.grid.shape, "affine_lps_mm": scan.grid.affine.tolist()}
+def check_folder(folder: Path, report: bool, inputs: Iterable[Path], extras: Sequence[str] = ()) -> None:
+    """Refuse a folder in which a result cannot take an earlier one's place, or would cost an input."""
+    check_writable(folder, [*FILES, *[REPORT] * report, *extras], inputs)
+    check_writable(folder, _earlier_files(folder), inputs)
+
+
+def _earlier_files(folder: Path) -> list[str]:
+    """The files that belong to the result in a folder. Users' own files there, however named, are not among them."""
+    try:
+        listed = json.loads((folder / RECORD).read_bytes())["files"]
+        return [REPORT, *(path.name for path in folder.glob("*.nii.gz") if path.name in listed)]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []

@@ -31,9 +31,12 @@ def register(
     initial: str = "",
     stop_after: str = "",
     overlay: str = "",
+    report: bool = True,
     **config: Any,
 ) -> None:
-    """Register two scans, and write field.nii.gz, warped.nii.gz and result.json.
+    """Register two scans, and write field.nii.gz, warped.nii.gz, result.json and report.html.
+
+    The exit status is 1 if the result fails its self-check.
 
     Args:
         fixed: The scan whose grid the results lie on: NIfTI, MetaImage, NRRD or a DICOM folder.
@@ -52,22 +55,23 @@ def register(
         initial: An ITK transform or displacement field to start from.
         stop_after: translation, rigid or affine.
         overlay: A JSON or YAML file to lay over the config.
+        report: With --noreport or --report false, report.html is left out.
         config: Any entry of the config, such as --device, --weights or --save_blocks.
     """
     if unexpected:
         raise InputError(
             f"Expected FIXED MOVING OUT_DIR, but also got {unexpected[0]}. Put quotes around paths with spaces."
         )
-    from slipwarp.data.outputs import check_writable
-    from slipwarp.data.stored import FILES
-    from slipwarp.pipeline import paths, save_and_report
+    from slipwarp.pipeline import is_on, paths, save_and_report
+    from slipwarp.result import check_folder
 
     files = {"fixed_mask": fixed_mask, "moving_mask": moving_mask, "lung_mask": lung_mask, "initial": initial}
     files |= {"fixed_labels": fixed_labels, "moving_labels": moving_labels}
     choices = {"fixed_series": fixed_series, "moving_series": moving_series, "stop_after": stop_after}
     given = {name: value for name, value in (files | choices | {"overlays": overlay}).items() if value}
-    check_writable(Path(out_dir).expanduser(), FILES, paths(fixed, moving, *filter(None, files.values())))
+    report = is_on(config.pop("_report", report), "report")  # fire reads --no-report as _report=False.
+    check_folder(Path(out_dir).expanduser(), report, paths(fixed, moving, *filter(None, files.values())))
     options: dict[str, Any] = given | {"progress": sys.stderr.isatty()} | config
     result = slipwarp.register(fixed, moving, model, preset, **options)
     print(f"Model {result.settings['model']}, preset {result.settings['preset']}.")
-    save_and_report(result, out_dir)
+    save_and_report(result, out_dir, report)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from slipwarp.data.images import naming, read_field
+from slipwarp.data.outputs import recover
 from slipwarp.geometry import Field, Grid, Image
 
 FORMAT_VERSION = 1
@@ -27,6 +28,7 @@ class StoredResult:
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> "StoredResult":
         folder = Path(folder).expanduser()
+        recover(folder)
         with naming(str(folder)):
             if not (folder / RECORD).is_file():
                 raise ValueError(f"it has no {RECORD}, so it is not a finished result")
