@@ -9,7 +9,7 @@ from torch import Tensor
 from slipwarp.anatomy import bounding_box, inside_pleura
 from slipwarp.geometry import Field, Grid, Image
 from slipwarp.geometry.field import affine_vectors, transform_vectors
-from slipwarp.geometry.resampling import rescale
+from slipwarp.geometry.resampling import permute_space, rescale, restore_order
 from slipwarp.kernels import constant
 
 _SLAB_VOXELS = 2**21
@@ -48,10 +48,12 @@ class Motion:
 
     def field(self, fixed: Image, lungs: Image | None) -> Field:
         """On the fixed scan's own grid. Each voxel takes one side whole: nothing is blended across the pleura."""
-        scan = fixed.axial()
+        # Turned to the lattice's axes but not flipped, which would copy a field of gigabytes.
+        order, _ = fixed.grid.axial_order()
+        scan = Image(permute_space(fixed.values, order), fixed.grid.permuted(order))
         sides = transform_vectors(self.affine[:3, :3] @ self.lattice.direction, self.sides_mm)
         vectors = rescale(sides[0], self.lattice, scan.grid)
-        planes = max(1, _SLAB_VOXELS // scan.values[0].numel())
+        planes = max(1, (_SLAB_VOXELS if vectors.is_cpu else 16 * _SLAB_VOXELS) // scan.values[0].numel())
         for start in range(0, len(scan.values), planes):
             slab = scan.cropped((slice(start, start + planes), slice(None), slice(None)))
             part = vectors[:, start : start + planes]
@@ -62,7 +64,7 @@ class Motion:
                     inner = rescale(sides[1], self.lattice, near.grid)
                     torch.where(inside_pleura(near, lungs), inner, target, out=target)
             part += affine_vectors(torch.from_numpy(self.affine).to(part.device), slab.grid)
-        return Field.from_axial(vectors, fixed.grid)
+        return Field(restore_order(vectors, order), fixed.grid)
 
 
 def cell_mm(lattice: Grid, like: Tensor) -> Tensor:

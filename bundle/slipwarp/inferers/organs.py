@@ -6,6 +6,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from slipwarp.geometry import Grid, Image
+from slipwarp.geometry.grid import linear_in_index
 from slipwarp.inferers.scan import Scan
 from slipwarp.kernels.operators import native_precision
 from slipwarp.networks import OrganHead
@@ -28,7 +29,7 @@ def body_frame(body: Image) -> np.ndarray:
 
 def organ_input(ct: Image, frame: np.ndarray) -> Tensor:
     """The organ head's three channels."""
-    places = ct.grid.moved(frame).coordinates_mm()[1:].to(ct.values)
+    places = linear_in_index(torch.from_numpy(frame @ ct.grid.affine)[1:3].to(ct.values), ct.grid.shape)
     return torch.cat([(ct.values[None] / 1000).clamp(-1, 1), places])
 
 

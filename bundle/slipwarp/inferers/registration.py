@@ -28,7 +28,8 @@ from slipwarp.inferers.scan import Scan
 from slipwarp.inferers.verdict import why_failed
 from slipwarp.kernels import plain
 from slipwarp.kernels.operators import native_precision
-from slipwarp.networks import DecompositionNetwork
+from slipwarp.networks import DecompositionNetwork, OrganHead
+from slipwarp.threads import side_by_side
 
 
 @dataclass(frozen=True)
@@ -144,14 +145,15 @@ class RegistrationInferer(Inferer):
                 if isinstance(initial, Field):
                     moving, moving_mask = _through(initial, fixed.grid, moving, moving_mask)
                     moving_labels = moving_labels and initial.warp(moving_labels, "labels")
-                known = neighbour and moved(neighbour.fixed, device)
-                first = known or Scan.prepare(fixed, self.finest_mm, fixed_mask, lung_mask)
-                second = Scan.prepare(moving, self.finest_mm, moving_mask)
-            if self.guidance is not None:
-                with timed("organs"):
-                    head = network.organs if isinstance(network, DecompositionNetwork) else None
-                    first = known or self.guidance.with_maps(first, head, fixed_labels)
-                    second = self.guidance.with_maps(second, head, moving_labels)
+                head = network.organs if isinstance(network, DecompositionNetwork) else None
+                prepare = partial(self._prepared, head)
+                if neighbour is None:
+                    first, second = side_by_side(
+                        partial(prepare, fixed, fixed_mask, fixed_labels, lung_mask),
+                        partial(prepare, moving, moving_mask, moving_labels),
+                    )
+                else:
+                    first, second = moved(neighbour.fixed, device), prepare(moving, moving_mask, moving_labels)
             motions = self._motions(Comparison(first, second, similarity), network, neighbour or initial, timed)
             *_, motion = motions.values()
 
@@ -164,6 +166,12 @@ class RegistrationInferer(Inferer):
         blocks: dict[str, Any] = {name: partial(restore, stage) for name, stage in motions.items()}
         before = initial if isinstance(initial, Field) else None
         return moved(Estimate(field, motion, first, second, seconds, blocks, motions, before), home)
+
+    def _prepared(
+        self, head: OrganHead | None, image: Image, mask: Image | None, labels: Image | None, lungs: Image | None = None
+    ) -> Scan:
+        scan = Scan.prepare(image, self.finest_mm, mask, lungs)
+        return scan if self.guidance is None else self.guidance.with_maps(scan, head, labels)
 
     def _motions(
         self,

@@ -14,6 +14,7 @@ from torch import Tensor
 # Everything in `fastmath` except the promise that no value is NaN or infinite.
 _OPTIONS: dict[str, Any] = {
     "nogil": True,
+    "no_cfunc_wrapper": True,
     "error_model": "numpy",
     "fastmath": {"contract", "reassoc", "nsz", "arcp"},
 }
