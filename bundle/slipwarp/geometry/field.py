@@ -11,8 +11,16 @@ from torch import Tensor
 from slipwarp.geometry.grid import Grid, linear_in_index
 from slipwarp.geometry.image import AIR_HU, Image
 from slipwarp.geometry.inversion import Inverse
-from slipwarp.geometry.resampling import memory_order, permute_space, resample, restore_order, values_at
-from slipwarp.kernels import jacobian_determinant, precise
+from slipwarp.geometry.resampling import (
+    memory_order,
+    permute_space,
+    resample,
+    restore_order,
+    sampling_matrix,
+    values_at,
+)
+from slipwarp.kernels import jacobian_determinant, plain, precise
+from slipwarp.kernels.voting import vote
 
 Kind = Literal["ct", "labels", "other"]
 _SLAB = 16
@@ -68,41 +76,57 @@ class Field:
         """In MONAI's convention, for a moving image on the same grid."""
         return transform_vectors(np.linalg.inv(self.grid.voxel_edges_mm), self.vectors_mm)
 
-    def warp(self, moving: Image, kind: Kind = "ct") -> Image:
+    def warp(self, moving: Image, kind: Kind = "ct", fill: float | None = None) -> Image:
         """Pull an image from any grid onto this one.
 
-        Labels take the nearest voxel and keep their type. Beyond the image, CT gets air and the rest get 0.
+        Labels take the nearest voxel and keep their type. Beyond the image, voxels get `fill`: by default air for
+        CT and 0 for the rest.
         """
         if kind not in ("ct", "labels", "other"):
             raise ValueError(f"kind must be 'ct', 'labels' or 'other', not {kind!r}.")
         values, labels = moving.values.to(self.vectors_mm.device), kind == "labels"
         if labels and values.element_size() > 2 and values.double().abs().max() >= 2**23:
             values = values.double()  # float32 would round such label numbers.
-        warped = resample(values[None], moving.grid, self.grid, self.vectors_mm, AIR_HU if kind == "ct" else 0, labels)
+        fill = fill if fill is not None else AIR_HU if kind == "ct" else 0
+        warped = resample(values[None], moving.grid, self.grid, self.vectors_mm, fill, labels)
         return Image(warped[0].to(moving.values.dtype) if labels else warped[0], self.grid, moving.name)
+
+    def warp_labels(self, labels: Image, fill: int = 0) -> Image:
+        """Pull a label map or mask with smooth edges: each voxel gets the label with the most trilinear weight.
+
+        Parts that are one voxel thin take the nearest voxel, and so are kept.
+        """
+        inner, outer = memory_order(labels.values), memory_order(self.vectors_mm)
+        values = permute_space(plain(labels.values), inner).cpu().contiguous()
+        vectors = permute_space(plain(self.vectors_mm), outer).cpu().float().contiguous()
+        warped = values.new_full(vectors.shape[1:], fill)
+        vote(
+            values,
+            vectors,
+            sampling_matrix(labels.grid.permuted(inner), self.grid.permuted(outer)).contiguous(),
+            warped,
+        )
+        return Image(restore_order(warped, outer).to(self.vectors_mm.device), self.grid, labels.name)
 
     def map_points(self, points_mm: ArrayLike, inverse: bool = False) -> np.ndarray:
         """Carry (..., 3) fixed points to the moving scan, or moving points back with `inverse`."""
         points = np.array(points_mm, np.float64)
         if inverse:
-            return Inverse(self.vectors_mm, self.grid)(points)
+            return Inverse(self.vectors_mm, self.grid).of_points(points)
         return points + values_at(self.vectors_mm, self.grid, points)
 
-    def compose(self, then: "Field") -> "Field":
-        """The field that moves points by this field and then by `then`."""
+    def compose(self, then: "Field", inverse: bool = False) -> "Field":
+        """The field that moves points by this field and then by `then`, or with `inverse` back through `then`."""
+        if inverse:
+            vectors = Inverse(then.vectors_mm, then.grid).on_grid(self.grid, self.vectors_mm)
+            return Field(vectors.to(self.vectors_mm.device), self.grid)
         second = resample(then.vectors_mm.to(self.vectors_mm), then.grid, self.grid, self.vectors_mm)
         return Field(second + self.vectors_mm, self.grid)
 
     def invert(self, grid: Grid | None = None) -> "Field":
         """The field from moving to fixed, on `grid`: usually the moving scan's, by default this field's."""
         grid = grid or self.grid
-        inverse, vectors = Inverse(self.vectors_mm, self.grid), torch.empty(3, *grid.shape)
-        planes = max(1, 2**20 // (grid.shape[1] * grid.shape[2]))
-        for start in range(0, grid.shape[0], planes):
-            slab = vectors[:, start : start + planes]
-            points = grid.reindexed(slab.shape[1:], (start, 0, 0)).points_mm()
-            slab.copy_(torch.from_numpy(inverse(points) - points).movedim(-1, 0))
-        return Field(vectors.to(self.vectors_mm.device), grid)
+        return Field(Inverse(self.vectors_mm, self.grid).on_grid(grid).to(self.vectors_mm.device), grid)
 
     def resampled(self, grid: Grid) -> "Field":
         return Field(resample(self.vectors_mm, self.grid, grid), grid)

@@ -1,75 +1,52 @@
 """Solves x + u(x) = y for x, on either side of a sliding surface."""
 
 import numpy as np
-from scipy.spatial import KDTree
+import torch
 from torch import Tensor
 
 from slipwarp.geometry.grid import Grid
-from slipwarp.geometry.resampling import values_at
-
-_TOLERANCE_MM = 0.005
-_STEPS = 20
-_CHUNK = 1 << 20
-_SEEDS = 1 << 19
+from slipwarp.geometry.resampling import memory_order, permute_space, restore_order, values_at
+from slipwarp.kernels import plain
+from slipwarp.kernels.inverse import landing_tree, solve
 
 
 class Inverse:
-    """Maps moving points back through the (3, X, Y, Z) vectors of a field.
+    """Maps moving points back through the (3, X, Y, Z) vectors of a field, on the CPU.
 
-    Newton's method starts from the field's best affine fit. Points for which that start lies across a
-    discontinuity start again from the voxels that land nearest. Where no point maps to y, as in a gap, the
-    answer is the point that comes closest.
+    Newton's method starts from a neighbour's solution, or from the field's best affine fit. If it ends on the sliding
+    surface, in a fold or beyond the grid, every cell that may land on the point is tried for a better solution.
     """
 
     def __init__(self, vectors_mm: Tensor, grid: Grid) -> None:
-        self.vectors_mm, self.grid = vectors_mm, grid
-        seed_spacing = (np.prod(grid.extent_mm) / _SEEDS) ** (1 / 3)
-        self.seeds = grid.coarsened(seed_spacing).points_mm().reshape(-1, 3)
-        self.landings = self._forward(self.seeds)
-        self.middle = self.landings.mean(0)
-        offsets = np.c_[self.landings - self.middle, np.ones(len(self.seeds))]
-        self.fit = np.linalg.lstsq(offsets, self.seeds - self.landings, rcond=None)[0]
-        self.tree: KDTree | None = None
+        order = memory_order(vectors_mm)
+        vectors, grid = (
+            permute_space(plain(vectors_mm).detach(), order).cpu().float().contiguous(),
+            grid.permuted(order),
+        )
+        affine = np.ascontiguousarray(grid.affine)
+        self._field = vectors, affine, _first_guess(vectors, grid), *landing_tree(vectors, affine)
 
-    def __call__(self, points_mm: np.ndarray) -> np.ndarray:
-        targets = points_mm.reshape(-1, 3)
-        parts = np.array_split(targets, len(targets) // _CHUNK + 1)
-        return np.concatenate([self._solve(part) for part in parts]).reshape(points_mm.shape)
+    def of_points(self, points_mm: np.ndarray) -> np.ndarray:
+        """(..., 3) -> (..., 3)."""
+        points = torch.tensor(points_mm.reshape(-1, 3).T, dtype=torch.float32).contiguous()[:, None, :, None]
+        solve(*self._field, np.zeros((4, 4)), False, points)
+        return points.flatten(1).T.double().numpy().reshape(points_mm.shape)
 
-    def _forward(self, points: np.ndarray) -> np.ndarray:
-        return points + values_at(self.vectors_mm, self.grid, points)
+    def on_grid(self, grid: Grid, vectors_mm: Tensor | None = None) -> Tensor:
+        """The (3, *grid.shape) vectors that take each voxel, moved first by any `vectors_mm`, to its source."""
+        order, flips = grid.axial_order()  # Rows run to the left, so that storage decides nothing in an overlap.
+        rows = grid.permuted(order)
+        result = torch.zeros(3, *rows.shape)
+        if vectors_mm is not None:
+            result.copy_(permute_space(vectors_mm.detach(), order))
+        solve(*self._field, np.ascontiguousarray(rows.affine), 2 in flips, result)
+        return restore_order(result, order)
 
-    def _solve(self, targets: np.ndarray) -> np.ndarray:
-        points, errors = self._newton(targets + (targets - self.middle) @ self.fit[:3] + self.fit[3], targets)
-        for rank in (1, 2, 5):
-            stuck = np.flatnonzero(errors > _TOLERANCE_MM)
-            if len(stuck) == 0 or rank > len(self.seeds):
-                break
-            self.tree = self.tree or KDTree(self.landings, balanced_tree=False)
-            starts = self.seeds[self.tree.query(targets[stuck], k=[rank], workers=-1)[1][:, 0]]
-            retried, new_errors = self._newton(starts, targets[stuck])
-            better = new_errors < errors[stuck]
-            points[stuck[better]], errors[stuck[better]] = retried[better], new_errors[better]
-        return points
 
-    def _newton(self, points: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        misses = self._forward(points) - targets
-        errors, damping = np.linalg.norm(misses, axis=1), np.ones(len(points))
-        probe = 0.05 * self.grid.spacing_mm.min()
-        for _ in range(_STEPS):
-            active = np.flatnonzero((errors > _TOLERANCE_MM) & (damping > 0.01))
-            if len(active) == 0:
-                break
-            x, miss = points[active], misses[active]
-            a, b, c = ((self._forward(x + probe * axis) - targets[active] - miss) / probe for axis in np.eye(3))
-            cofactors = np.stack([np.cross(b, c), np.cross(c, a), np.cross(a, b)], axis=1)
-            determinant = np.einsum("ni,ni->n", a, cofactors[:, 0])
-            determinant = np.copysign(np.maximum(np.abs(determinant), 1e-3), determinant)
-            x = x - np.einsum("nij,nj->ni", cofactors, miss) * (damping[active] / determinant)[:, None]
-            miss = self._forward(x) - targets[active]
-            error = np.linalg.norm(miss, axis=1)
-            better = error < errors[active]
-            kept = active[better]
-            points[kept], misses[kept], errors[kept] = x[better], miss[better], error[better]
-            damping[active] = np.where(better, np.minimum(2 * damping[active], 1), damping[active] / 3)
-        return points, errors
+def _first_guess(vectors_mm: Tensor, grid: Grid) -> np.ndarray:
+    """The (3, 4) matrix that best takes moving points to the voxel indices they came from."""
+    seeds = grid.resized((9, 9, 9)).points_mm().reshape(-1, 3)
+    landings = seeds + values_at(vectors_mm, grid, seeds)
+    middle, indices = landings.mean(0), grid.to_index(seeds)
+    slopes = np.linalg.lstsq(landings - middle, indices - indices.mean(0), rcond=None)[0].T
+    return np.ascontiguousarray(np.c_[slopes, indices.mean(0) - slopes @ middle])

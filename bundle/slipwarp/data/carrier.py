@@ -1,0 +1,192 @@
+"""Carries images and points from one scan to another, through a chain of results and fields."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from dataclasses import field as attribute
+from itertools import pairwise, product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from slipwarp.data.images import is_path, read_transform
+from slipwarp.data.stored import RECORD, StoredResult, described, recorded_grid
+from slipwarp.errors import InputError
+from slipwarp.geometry import Field, Grid, Image
+from slipwarp.geometry.field import Kind, transform_vectors
+from slipwarp.headers import MOST_VOXELS
+
+INVERSE = "inverse:"
+"""Before a path, it reverses that link of a chain."""
+
+ScanRecord = Mapping[str, Any]
+"""What is known of a scan: its `Image.source`, `shape` and `affine_lps_mm`. Empty for a bare field."""
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """One registration, whose `transform` takes fixed points to moving points.
+
+    It carries things from the moving scan to the fixed scan, or with `inverse` from the fixed to the moving.
+    """
+
+    transform: Field | np.ndarray
+    name: str
+    fixed: ScanRecord = attribute(default_factory=dict)
+    moving: ScanRecord = attribute(default_factory=dict)
+    failure: str | None = None
+    inverse: bool = False
+
+    @classmethod
+    def open(cls, source: Any) -> "Link":
+        """From a result or its folder, a `Field`, a 4x4 matrix, or an ITK field or transform file."""
+        if isinstance(source, Link):
+            return source
+        if isinstance(source, str) and source.startswith(INVERSE):
+            return cls.open(Path(source.removeprefix(INVERSE))).reversed()
+        if is_path(source) and (path := Path(source).expanduser()).is_dir():
+            source = StoredResult.open(path)
+        elif is_path(source) and path.name == RECORD:
+            source = StoredResult.open(path.parent)
+        if isinstance(source, StoredResult):
+            scans = source.source("fixed"), source.source("moving")
+            return cls(source.field, str(source.folder), *scans, source.record.get("failure"))
+        if hasattr(source, "estimate"):  # A `Result`, whose module lies above this one.
+            return cls(source.field, "the result", described(source.fixed), described(source.moving), source.failure)
+        return cls(read_transform(source), str(source) if is_path(source) else "the transform")
+
+    @property
+    def source(self) -> ScanRecord:
+        return self.fixed if self.inverse else self.moving
+
+    @property
+    def target(self) -> ScanRecord:
+        return self.moving if self.inverse else self.fixed
+
+    def reversed(self) -> "Link":
+        return replace(self, inverse=not self.inverse)
+
+    def points(self, points_mm: np.ndarray) -> np.ndarray:
+        if isinstance(self.transform, Field):
+            return self.transform.map_points(points_mm, inverse=not self.inverse)
+        matrix = self.transform if self.inverse else np.linalg.inv(self.transform)
+        return points_mm @ matrix[:3, :3].T + matrix[:3, 3]
+
+    def pulling(self, grid: Grid, after: Field | None) -> Field:
+        """The field that takes the voxels of `grid`, moved first by `after`, from the target scan to the source."""
+        own = self.transform
+        if not isinstance(own, Field):
+            matrix = np.linalg.inv(own) if self.inverse else own
+            vectors = Field.from_affine(matrix, grid).vectors_mm
+            if after is not None:
+                vectors += transform_vectors(matrix[:3, :3], after.vectors_mm.cpu())
+            return Field(vectors, grid)
+        if after is not None:
+            return after.compose(own, self.inverse)
+        return own.invert(grid) if self.inverse else own if own.grid.matches(grid) else own.resampled(grid)
+
+    def doubt(self, scan: ScanRecord, name: str) -> str | None:
+        """Why something called `name`, from this scan, seems not to belong on the source scan."""
+        start, end = ("fixed", "moving") if self.inverse else ("moving", "fixed")
+        if _likeness(scan, self.target) > _likeness(scan, self.source):
+            return f"{name} matches the {end} scan of {self.name}, and is being carried from the {start} scan"
+        frames = scan.get("frame_of_reference_uid"), self.source.get("frame_of_reference_uid")
+        if all(frames) and frames[0] != frames[1]:
+            return f"{name} is in another DICOM frame of reference than the {start} scan of {self.name}"
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Carrier:
+    """Links in the order that things travel them, from the source scan to the target scan."""
+
+    links: tuple[Link, ...]
+    _last_field: list[Field] = attribute(default_factory=list, init=False, repr=False)
+
+    @classmethod
+    def open(cls, results: Any, inverse: bool = False, force: bool = False) -> "Carrier":
+        """From what `Link.open` takes, or a list of those. `inverse` travels the whole chain backwards.
+
+        A failed registration, or links that do not join, are refused without `force`.
+        """
+        if isinstance(results, Carrier):
+            results = results.links
+        is_chain = isinstance(results, Sequence) and not isinstance(results, str | os.PathLike)
+        is_matrix = is_chain and len(results) == 4 and all(isinstance(row, list | tuple) for row in results)
+        links = [Link.open(result) for result in (results if is_chain and not is_matrix else [results])]
+        if not links:
+            raise InputError("Give at least one result, field or transform.")
+        for link in links:
+            if link.failure and not force:
+                raise InputError(f"Cannot use {link.name}: it failed, as {link.failure}. --force uses it anyway.")
+        for first, second in pairwise(links):
+            if not force and (doubt := second.doubt(first.target, f"the scan that {first.name} leads to")):
+                way_out = f"Check the order, write {INVERSE}PATH to reverse one result, or add --force"
+                raise InputError(f"Cannot chain these results: {doubt}. {way_out}.")
+        return cls(tuple(links)).reversed() if inverse else cls(tuple(links))
+
+    @property
+    def source(self) -> ScanRecord:
+        """The scan that things are carried from."""
+        return self.links[0].source
+
+    @property
+    def target(self) -> ScanRecord:
+        """The scan that things are carried to."""
+        return self.links[-1].target
+
+    def reversed(self) -> "Carrier":
+        return Carrier(tuple(link.reversed() for link in reversed(self.links)))
+
+    def target_grid(self, start: Grid | None = None) -> Grid:
+        """The target scan's grid. If that is unknown: a field's grid, or else `start`, grown to where it lands."""
+        if grid := recorded_grid(self.target):
+            return grid
+        for count, link in reversed(list(enumerate(self.links))):
+            if isinstance(link.transform, Field):
+                rest = self.links[count if link.inverse else count + 1 :]
+                return Carrier(rest).landing_grid(link.transform.grid) if rest else link.transform.grid
+        if start is None:
+            raise InputError(f"Cannot use {self.links[-1].name} alone: a linear transform has no grid.")
+        return self.landing_grid(start)
+
+    def landing_grid(self, grid: Grid) -> Grid:
+        """`grid`, shifted and resized by whole voxels so that it holds what it is carried to."""
+        indices = list(product(*(np.linspace(0, n - 1, min(n, 33)) for n in grid.shape)))
+        landed = np.round(grid.to_index(self.points(grid.to_world(indices))))
+        shape = np.ptp(landed, axis=0) + 1
+        if not shape.prod() <= MOST_VOXELS:
+            raise InputError(f"Cannot use {self.links[-1].name}: it scatters the image too widely; name a grid.")
+        return grid.reindexed(shape.astype(int), landed.min(0))
+
+    def points(self, points_mm: ArrayLike) -> np.ndarray:
+        """(..., 3) points of the source scan, in the target scan. Both are in LPS mm."""
+        points = np.array(points_mm, np.float64)
+        for link in self.links:
+            points = link.points(points)
+        return points
+
+    def field(self, grid: Grid | None = None) -> Field:
+        """The chain as one field on a grid in the target scan: target point + vector = source point."""
+        grid = grid or self.target_grid()
+        if not (self._last_field and self._last_field[0].grid.matches(grid)):
+            self._last_field.clear()
+            pulling = self.links[-1].pulling(grid, None)
+            for link in reversed(self.links[:-1]):
+                pulling = link.pulling(grid, pulling)
+            self._last_field.append(pulling)
+        return self._last_field[0]
+
+    def image(self, image: Image, kind: Kind, grid: Grid | None = None, fill: float | None = None) -> Image:
+        """An image of the source scan, on any grid, in the target scan. Labels and masks get smooth edges."""
+        pulling = self.field(grid or self.target_grid(image.grid))
+        return pulling.warp_labels(image, int(fill or 0)) if kind == "labels" else pulling.warp(image, kind, fill)
+
+
+def _likeness(a: ScanRecord, b: ScanRecord) -> set[str]:
+    """In which ways two records are known to describe one scan."""
+    shared = {key for key in ("path", "series_uid", "frame_of_reference_uid") if a.get(key) and a[key] == b.get(key)}
+    first, second = recorded_grid(a), recorded_grid(b)
+    return shared | ({"grid"} if first and second and first.axial().matches(second.axial()) else set())
