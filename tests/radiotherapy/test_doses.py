@@ -81,6 +81,15 @@ def test_pydicoms_samples_are_read_as_itk_reads_them(name):
     assert_same(read_dose(Path(get_testdata_file(name))).image, scaled, 1e-6)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_file_that_bends_the_standard_is_carried_quietly(route, tmp_path):
+    """pydicom's sample has an invalid UID."""
+    source = Path(get_testdata_file("rtdose.dcm"))
+    write_image(dose := read_dose(source).image, scan := tmp_path / "scan.nii")
+    assert carry_files(route(start=scan, end=scan), [source], tmp_path / "out.dcm")[1].endswith("1.254 (relative).")
+    assert_same(read_dose(tmp_path / "out.dcm").image, dose)
+
+
 def test_a_dose_difference_keeps_its_sign(route, tmp_path):
     source = dose_file(tmp_path / "RD", lambda p: ramp(p) - 40, kind="<i4", DoseType="ERROR")
     carry_files(route(), [source], tmp_path / "out.dcm")
@@ -123,7 +132,7 @@ def test_a_sum_says_what_it_holds(sums):
 @needs("dciodvfy")
 def test_dciodvfy_finds_no_error_in_a_dose(route, sums, tmp_path):
     write_image(image_of(ramp, GRID), tmp_path / "scan.nii")
-    carry_files(route(end=tmp_path / "scan.nii"), [sums / "boost"], tmp_path / "plain.dcm")
+    carry_files(route(end=tmp_path / "scan.nii"), [dose_file(tmp_path / "RD", plan="")], tmp_path / "plain.dcm")
     for path in (sums / "first.dcm", sums / "total.dcm", tmp_path / "plain.dcm"):
         assert validator_errors(path) == []
 
@@ -168,6 +177,7 @@ def test_a_dose_that_does_not_fit_is_refused(route, tmp_path, options, cause):
 def test_doses_that_do_not_add_up_are_refused(route, tmp_path):
     source, structures = dose_file(tmp_path / "RD"), write_rtstruct(tmp_path / "RS", {}, 1)
     (tmp_path / "short").write_bytes(source.read_bytes()[:-10])
+    way = route()
     for inputs, options, cause in [
         ([shutil.copy(source, tmp_path / "copy")], {}, "the same dose"),
         ([dose_file(tmp_path / "a", DoseUnits="RELATIVE")], {}, "both must be GY"),
@@ -179,7 +189,7 @@ def test_doses_that_do_not_add_up_are_refused(route, tmp_path):
         ([], {"scale": -1}, "positive number"),
     ]:
         with pytest.raises(InputError, match=cause):
-            carry_files(route(), [source, *inputs], tmp_path / "out.dcm", **options)
+            carry_files(way, [source, *inputs], tmp_path / "out.dcm", **options)
 
 
 def test_a_scans_folder_with_a_dose_in_it_is_a_scan(scans, tmp_path):

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import nibabel as nib
 import numpy as np
 import pydicom
 import pytest
@@ -185,11 +186,15 @@ def test_masks_and_label_maps_hold_the_voxels_within(route, tmp_path):
 def test_a_label_map_becomes_structures(route, tmp_path):
     grid = centred((40, 40, 20), (1, 1, 2), (0, 0, 1), np.diag([-1, 1, -1]))
     write_image(image_of(lambda p: 7.0 * (np.abs(p).max(-1) < 9.2) + (p[..., 0] > 15), grid), tmp_path / "l.nii.gz")
+    named = nib.load(tmp_path / "l.nii.gz")
+    table = b'<CaretExtension><Label Key="7">liver</Label></CaretExtension>'
+    named.header.extensions.append(nib.nifti1.Nifti1Extension(0, table))
+    nib.save(named, tmp_path / "l.nii.gz")
     assert involves_radiotherapy([tmp_path / "l.nii.gz"], tmp_path / "out.dcm")
     carry_files(route((0, 0, 2)), [tmp_path / "l.nii.gz"], tmp_path / "out.dcm")
     found = contours_in(tmp_path / "out.dcm")
-    assert list(found) == ["Label 1", "Label 7"]
-    assert areas(found["Label 7"]) == {z: pytest.approx(18**2, rel=0.01) for z in range(-10, 7, 2)}
+    assert list(found) == ["Label 1", "liver"]
+    assert areas(found["liver"]) == {z: pytest.approx(18**2, rel=0.01) for z in range(-10, 7, 2)}
     write_image(image_of(texture, grid), tmp_path / "l.nii.gz")
     with pytest.raises(InputError, match="only a label map"):
         carry_files(route(), [tmp_path / "l.nii.gz"], tmp_path / "out.dcm")
@@ -238,10 +243,11 @@ def test_a_set_that_does_not_fit_is_refused(route, tmp_path, structures, options
 
 def test_a_file_cut_short_is_refused(route, tmp_path):
     whole = write_rtstruct(tmp_path / "RS", {"a": ball(5), "b": ball(7)}, 1).read_bytes()
+    way = route()
     for size in range(600, len(whole) - 200, 3001):
         (tmp_path / "RS").write_bytes(whole[:size])
         with pytest.raises(InputError, match="RS"):
-            carry_files(route(), [tmp_path / "RS"], tmp_path / "out.dcm")
+            carry_files(way, [tmp_path / "RS"], tmp_path / "out.dcm")
 
 
 def test_no_input_or_slice_is_overwritten(route, scans, tmp_path):

@@ -44,7 +44,7 @@ def read_labels(source: ImageSource, organs: Sequence[str] = ORGANS, label_value
         values = values.int()
         names = given_names(label_values)
         if not isinstance(label_values, Mapping):
-            names = (_header_names(path) if path and path.is_file() else ()) or names or _unstated_names(values)
+            names = (header_names(path) if path and path.is_file() else ()) or names or _unstated_names(values)
         table = torch.zeros(2**16, dtype=torch.uint8)
         for label, members in enumerate(_members(organs, [name for _, name in names]), 1):
             table[[names[i][0] for i in members]] = label
@@ -86,7 +86,7 @@ def _members(organs: Sequence[str], structures: Sequence[str]) -> list[list[int]
     return members
 
 
-def _header_names(path: Path) -> Names:
+def header_names(path: Path) -> Names:
     """From the label table that TotalSegmentator puts in a NIfTI extension."""
     if path.name.lower().endswith(nifti.SUFFIXES):
         for extension in nifti.load(path).header.extensions:

@@ -7,6 +7,7 @@ import numpy as np
 from pydicom.dataset import Dataset
 from pydicom.uid import DeformableSpatialRegistrationStorage
 
+from slipwarp.data.dicom.slices import leniently
 from slipwarp.data.dicom_objects import (
     DicomScan,
     code,
@@ -23,6 +24,7 @@ from slipwarp.geometry import Field
 MOST_VECTORS = (2**32 - 2**20) // 12  # A DICOM sequence's length has 32 bits.
 
 
+@leniently()
 def write_registration(field: Field, fixed: DicomScan, moving: DicomScan, path: Path) -> None:
     """The object lies in the fixed scan's frame; DICOM's "source" is moving."""
     if np.prod(field.grid.shape) > MOST_VECTORS:

@@ -8,8 +8,10 @@ from pathlib import Path
 import torch
 
 from slipwarp.data import file_names, itk_formats, nifti, read_image, write_image
+from slipwarp.data.dicom.slices import leniently
 from slipwarp.data.dicom_objects import DicomScan
 from slipwarp.data.images import naming
+from slipwarp.data.labels import header_names
 from slipwarp.data.outputs import check_writable, staged
 from slipwarp.errors import InputError
 from slipwarp.geometry import Image
@@ -54,11 +56,12 @@ def carry_files(
         check_writable(output.parent, file_names(output), [*inputs, *add, *slices])
         if modality(output) not in (None, "RTSTRUCT", "RTDOSE"):
             raise InputError(f"Cannot write {output}: it is a DICOM {modality(output)} file. Choose another name.")
-    if is_dose:
-        return _carry_doses(route, inputs, output, add, scale)
-    if kind is None and not inputs[0].is_dir():
+    with leniently():
+        if is_dose:
+            return _carry_doses(route, inputs, output, add, scale)
+        if (kind or "").startswith("RT"):
+            return _carry_structures(route, inputs[0], output)
         return _outline_labels(route, inputs[0], output)
-    return _carry_structures(route, inputs[0], output)
 
 
 def _is_dicom(output: Path) -> bool:
@@ -129,9 +132,9 @@ def _carry_structures(route: Route, path: Path, output: Path) -> list[str]:
 
 def _outline_labels(route: Route, path: Path, output: Path) -> list[str]:
     if not route.scan:
-        raise InputError(f"Cannot write {output}: a label map only becomes an RTSTRUCT on a scan read from DICOM.")
+        raise InputError(f"Cannot write {output}: {path} is no RTSTRUCT or RTDOSE, and the destination is not DICOM.")
     with naming(str(path)):
-        shapes = warping.shapes_of_labels(route, read_image(path), {})
+        shapes = warping.shapes_of_labels(route, read_image(path), dict(header_names(path)))
     if all(warping.share_outside(route, shape) == 1 for shape in shapes):
         raise InputError(f"Cannot use {path}: all of its labels lie outside the registered scans.")
     return _write_contours(route, shapes, path, output, route.scan, "labels")

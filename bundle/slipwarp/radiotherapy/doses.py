@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from pydicom.dataset import Dataset
 from pydicom.tag import Tag
-from pydicom.uid import RTDoseStorage
+from pydicom.uid import RTDoseStorage, RTPlanStorage, generate_uid
 from scipy.interpolate import make_interp_spline
 
 from slipwarp.data.dicom_objects import code, copied, decimals, in_dicom_order, item, new_object, write_object
@@ -150,7 +150,8 @@ def _plans(doses: Sequence[Dose]) -> dict[str, list[Dataset]]:
     plans: dict[str, list[Dataset]] = {}
     for dose in doses:
         for plan in dose.header.get("ReferencedRTPlanSequence", ()):
-            plans.setdefault(plan.get("ReferencedSOPInstanceUID"), []).append(plan)
+            if uid := plan.get("ReferencedSOPInstanceUID"):
+                plans.setdefault(uid, []).append(plan)
     return plans
 
 
@@ -168,9 +169,10 @@ def _describe_origin(dataset: Dataset, parts: Sequence[Dose], scale: float) -> N
             named[0].ReferencedFractionGroupSequence = [group]
         else:
             kinds = {"MULTI_PLAN" if len(plans) > 1 else "PLAN"}
-    dataset.DoseSummationType = kinds.pop()
-    if named:
-        dataset.ReferencedRTPlanSequence = named
+    if not named:  # Converters leave the plan out, but DICOM demands one, so a UID stands in for it.
+        stand_in = generate_uid(entropy_srcs=[parts[0].header.SOPInstanceUID])
+        kinds, named = {"PLAN"}, [item(ReferencedSOPClassUID=RTPlanStorage, ReferencedSOPInstanceUID=stand_in)]
+    dataset.DoseSummationType, dataset.ReferencedRTPlanSequence = kinds.pop(), named
     done = {"summed": len(parts) > 1, "scaled": scale != 1}
     if steps := [code(*meaning) for step, meaning in _DERIVATIONS.items() if done[step]]:
         dataset.DerivationCodeSequence = steps

@@ -10,7 +10,6 @@ import numpy as np
 from pydicom.dataset import Dataset
 from pydicom.uid import generate_uid
 
-from slipwarp.data.dicom.slices import leniently
 from slipwarp.data.dicom_objects import DicomScan
 from slipwarp.errors import InputError
 from slipwarp.geometry import Field, Grid
@@ -52,8 +51,7 @@ class Route:
         if self.scan:
             return self.scan
         scan = Dataset()
-        with leniently():
-            scan.update({tag: original[tag] for tag in original.keys() if tag.group <= 0x0020})  # noqa: SIM118
+        scan.update({tag: original[tag] for tag in original.keys() if tag.group <= 0x0020})  # noqa: SIM118
         scan.StudyInstanceUID = original.get("StudyInstanceUID") or generate_uid(None)
         place = scan.StudyInstanceUID, self.target.get("path"), self.field.grid.affine.round(2).tolist()
         scan.FrameOfReferenceUID = generate_uid(entropy_srcs=[str(place)])

@@ -69,6 +69,7 @@ class Solid:
 
     def pulled(self, pull: Field, grid: Grid) -> np.ndarray:
         """At each voxel of `grid`, the depth of the point that it pulls from."""
+        grid = grid.permuted((2, 1, 0))  # Sampling is fastest along the last axis, which in a plane has one voxel.
         vectors = pull.resampled(grid).vectors_mm.cpu()
         frame = torch.from_numpy(self.frame).float()
         local = torch.einsum("ij,jxyz->ixyz", frame[:, :3], vectors + grid.coordinates_mm())
@@ -80,7 +81,7 @@ class Solid:
         knots = np.r_[self.heights_mm, ends]
         planes = np.r_[range(len(self.heights_mm)), np.searchsorted(self.heights_mm, ends) - np.arange(len(ends)) % 2]
         heights[:] = np.interp(heights, np.sort(knots), planes[knots.argsort()])
-        return np.minimum(look_up(self.depths_mm[None], local)[0].numpy(), slack)
+        return np.minimum(look_up(self.depths_mm[None], local)[0].numpy(), slack).T
 
 
 def _zigzag(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

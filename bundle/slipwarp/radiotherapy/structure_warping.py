@@ -56,7 +56,9 @@ def shapes_of_labels(route: Route, labels: Image, names: dict[int, str]) -> list
     """One for each value but 0."""
     values = labels.values
     if values.min() < 0 or values.max() >= 2**16 or (values.is_floating_point() and values.frac().any()):
-        raise ValueError("its values are not whole numbers from 0 to 65535, and only a label map becomes an RTSTRUCT")
+        raise ValueError(
+            "its values are not whole numbers from 0 to 65535, and of images only a label map becomes DICOM"
+        )
     boxes = {value: box for value, box in enumerate(ndimage.find_objects(values.int().numpy()), 1) if box}
     if not 0 < len(boxes) <= _MOST_LABELS:
         raise ValueError(f"it holds {len(boxes)} labels, and an RTSTRUCT is made from 1 to {_MOST_LABELS}")
@@ -67,7 +69,7 @@ def shapes_of_labels(route: Route, labels: Image, names: dict[int, str]) -> list
     parts = {value: labels.cropped(box) for value, box in boxes.items()}
     inside = (part.grid.to_world(_probes([(part.values == value).nonzero().numpy()])) for value, part in parts.items())
     return [
-        Shape(Structure(value, names.get(value, f"Label {value}"), ()), solid_of(part, value), place)
+        Shape(Structure(value, names.get(value, "")[:64] or f"Label {value}", ()), solid_of(part, value), place)
         for (value, part), place in zip(parts.items(), _pushed(route, list(inside)), strict=True)
     ]
 

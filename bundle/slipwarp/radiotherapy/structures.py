@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydicom.dataelem import RawDataElement
 from pydicom.dataset import Dataset
 from pydicom.tag import Tag
 from pydicom.uid import RTStructureSetStorage
@@ -146,6 +145,6 @@ def _entry(contour: Contour) -> Dataset:
     if contour.image is not None:
         entry.ContourImageSequence = [slice_reference(contour.image)]
     text = "\\".join(map(str, contour.points_mm.round(4).ravel().tolist())).encode()
-    text += b" " * (len(text) % 2)
-    entry[_CONTOUR_DATA] = RawDataElement(_CONTOUR_DATA, "DS", len(text), text, 0, True, True)
+    # As bytes, which pydicom does not parse again. With implicit VR the file does not tell the difference.
+    entry.add_new(_CONTOUR_DATA, "OB", text + b" " * (len(text) % 2))
     return entry
