@@ -25,7 +25,6 @@ from slipwarp.inferers.motion import Motion
 from slipwarp.inferers.prediction import Prediction
 from slipwarp.inferers.refinement import Refinement
 from slipwarp.inferers.scan import Scan
-from slipwarp.inferers.verdict import why_failed
 from slipwarp.kernels import plain
 from slipwarp.kernels.operators import native_precision
 from slipwarp.networks import DecompositionNetwork, OrganHead
@@ -53,9 +52,6 @@ class Estimate:
     def affine(self) -> np.ndarray:
         """The linear part of the field: 4x4, in LPS mm."""
         return self.motion.affine
-
-    def failure(self) -> str | None:
-        return why_failed(self.motion, self.fixed, self.moving)
 
 
 class RegistrationInferer(Inferer):
