@@ -4,6 +4,7 @@ from slipwarp.losses.correlation import LocalCorrelationLoss
 from slipwarp.losses.dice import DiceLoss
 from slipwarp.losses.discontinuity import DiscontinuityLoss, MagnitudeLoss
 from slipwarp.losses.mutual_information import MutualInformationLoss
+from slipwarp.losses.normalized_correlation import LocalNormalizedCrossCorrelationLoss
 from slipwarp.losses.sliding import SlidingLoss
 from slipwarp.losses.smoothness import BendingEnergyLoss, DiffusionLoss, FoldingLoss, TotalVariationLoss
 from slipwarp.losses.weighted import WeightedSum
@@ -15,6 +16,7 @@ __all__ = [
     "DiscontinuityLoss",
     "FoldingLoss",
     "LocalCorrelationLoss",
+    "LocalNormalizedCrossCorrelationLoss",
     "MagnitudeLoss",
     "MutualInformationLoss",
     "SlidingLoss",

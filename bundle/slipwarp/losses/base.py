@@ -27,6 +27,17 @@ def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
     return (values * mask).flatten(1).sum(1) / mask.flatten(1).sum(1).clamp(min=1e-6)
 
 
+def mask_for(image: Tensor, mask: Tensor | None) -> Tensor:
+    """A weight for every value of the image."""
+    return (image.new_ones(()) if mask is None else mask).expand_as(image)
+
+
+def reduced(losses: Tensor, reduction: LossReduction) -> Tensor:
+    if reduction == LossReduction.NONE:
+        return losses
+    return losses.mean() if reduction == LossReduction.MEAN else losses.sum()
+
+
 class _Loss(nn.Module):
     uses_spacing = True
 
@@ -50,11 +61,6 @@ class _Loss(nn.Module):
             raise ValueError(f"Expected {dimensions} positive spacings, got {spacing}.")
         return spacing if dimensions == 3 else ((spacing[0] * spacing[1]) ** 0.5, *spacing)
 
-    def _reduce(self, losses: Tensor) -> Tensor:
-        if self.reduction == LossReduction.NONE:
-            return losses
-        return losses.mean() if self.reduction == LossReduction.MEAN else losses.sum()
-
 
 class ImageLoss(_Loss):
     """Compares two (B, C, X, Y, Z) images. With reduction "none" it returns one value per sample."""
@@ -64,12 +70,12 @@ class ImageLoss(_Loss):
         if pred.shape != target.shape:
             raise ValueError(f"pred has shape {tuple(pred.shape)} but target has {tuple(target.shape)}.")
         a, b = as_volume(pred), as_volume(target)
-        weights = (a.new_ones(()) if mask is None else as_volume(mask).to(a)).expand_as(a)
+        weights = None if mask is None else as_volume(mask).to(a)
         spacing = self._spacing(target if isinstance(target, MetaTensor) else pred, spacing_mm)
         with torch.autocast(a.device.type, enabled=False):
-            return self._reduce(self.per_sample(a, b.to(a), weights, spacing))
+            return reduced(self.per_sample(a, b.to(a), weights, spacing), self.reduction)
 
-    def per_sample(self, pred: Tensor, target: Tensor, mask: Tensor, spacing_mm: tuple[float, ...]) -> Tensor:
+    def per_sample(self, pred: Tensor, target: Tensor, mask: Tensor | None, spacing_mm: tuple[float, ...]) -> Tensor:
         raise NotImplementedError
 
 
@@ -85,7 +91,7 @@ class FieldLoss(_Loss):
             field = torch.cat([torch.zeros_like(field[:, :1]), field], dim=1)
         weights = None if mask is None else as_volume(mask).to(field).expand_as(field[:, :1])[:, 0]
         with torch.autocast(field.device.type, enabled=False):
-            return self._reduce(self.per_sample(field, weights, self._spacing(ddf, spacing_mm)))
+            return reduced(self.per_sample(field, weights, self._spacing(ddf, spacing_mm)), self.reduction)
 
     def per_sample(self, ddf: Tensor, mask: Tensor | None, spacing_mm: tuple[float, ...]) -> Tensor:
         raise NotImplementedError

@@ -6,7 +6,7 @@ from monai.utils import LossReduction
 from torch import Tensor
 
 from slipwarp.kernels import gaussian_taps, local_correlation, window_matrix
-from slipwarp.losses.base import ImageLoss, Spacing, masked_mean
+from slipwarp.losses.base import ImageLoss, Spacing, mask_for, masked_mean
 
 
 class LocalCorrelationLoss(ImageLoss):
@@ -38,10 +38,11 @@ class LocalCorrelationLoss(ImageLoss):
             raise ValueError("sigma, noise and stride must be positive, and window odd and at least 3.")
         self.sigma, self.window, self.squared, self.noise, self.stride = sigma, window, squared, noise, stride
 
-    def per_sample(self, pred: Tensor, target: Tensor, mask: Tensor, spacing_mm: tuple[float, ...]) -> Tensor:
+    def per_sample(self, pred: Tensor, target: Tensor, mask: Tensor | None, spacing_mm: tuple[float, ...]) -> Tensor:
         cube = math.prod(spacing_mm) ** (1 / 3)
         windows = [self._window(n, round(cube / step, 2)) for n, step in zip(pred.shape[2:], spacing_mm, strict=True)]
-        maps = local_correlation(pred.flatten(0, 1), target.flatten(0, 1), mask.flatten(0, 1), windows, self.noise**2)
+        a, b, weights = (tensor.flatten(0, 1) for tensor in (pred, target, mask_for(pred, mask)))
+        maps = local_correlation(a, b, weights, windows, self.noise**2)
         correlation, mass = maps.view(2, len(pred), -1)
         correlation = correlation.square() if self.squared else correlation
         return masked_mean(1 - correlation, mass.detach()).clamp(min=0)

@@ -3,6 +3,7 @@
 from monai.utils import LossReduction
 from torch import Tensor
 
+from slipwarp.kernels.overlap import overlap_sums
 from slipwarp.losses.base import ImageLoss, masked_mean
 
 
@@ -21,9 +22,7 @@ class DiceLoss(ImageLoss):
         super().__init__(None, reduction)
         self.squared = squared
 
-    def per_sample(self, pred: Tensor, target: Tensor, mask: Tensor, spacing_mm: tuple[float, ...]) -> Tensor:
-        a, b = pred.clamp(0, 1), target.clamp(0, 1)
-        masked_a, masked_b = a * mask, b * mask
-        sizes = (masked_a * a, masked_b * b) if self.squared else (masked_a, masked_b)
-        shared, size_a, size_b = (tensor.flatten(2).sum(2) for tensor in (masked_a * b, *sizes))
-        return masked_mean(1 - 2 * shared / (size_a + size_b).clamp(min=1e-6), (size_b > 0).to(a))
+    def per_sample(self, pred: Tensor, target: Tensor, mask: Tensor | None, spacing_mm: tuple[float, ...]) -> Tensor:
+        weights = None if mask is None else mask.expand(len(pred), -1, *pred.shape[2:]).flatten(2)
+        shared, size_a, size_b = overlap_sums(pred.flatten(2), target.flatten(2), weights, self.squared)
+        return masked_mean(1 - 2 * shared / (size_a + size_b).clamp(min=1e-6), (size_b > 0).to(shared))

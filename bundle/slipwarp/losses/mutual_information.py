@@ -5,7 +5,7 @@ from monai.utils import LossReduction
 from torch import Tensor
 
 from slipwarp.kernels import joint_histogram
-from slipwarp.losses.base import ImageLoss
+from slipwarp.losses.base import ImageLoss, mask_for
 
 
 class MutualInformationLoss(ImageLoss):
@@ -25,8 +25,8 @@ class MutualInformationLoss(ImageLoss):
             raise ValueError("bins must be at least 4, and value_range must run from low to high.")
         self.bins, self.value_range = bins, value_range
 
-    def per_sample(self, pred: Tensor, target: Tensor, mask: Tensor, spacing_mm: tuple[float, ...]) -> Tensor:
-        a, b, weight = (tensor.flatten(0, 1).flatten(1) for tensor in (pred, target, mask))
+    def per_sample(self, pred: Tensor, target: Tensor, mask: Tensor | None, spacing_mm: tuple[float, ...]) -> Tensor:
+        a, b, weight = (tensor.flatten(0, 1).flatten(1) for tensor in (pred, target, mask_for(pred, mask)))
         counts = joint_histogram(self._unit(a, weight), self._unit(b, weight), weight, self.bins)
         joint = counts / counts.sum((1, 2), keepdim=True).clamp(min=1e-6)
         independent = joint.sum(1, keepdim=True) * joint.sum(2, keepdim=True)

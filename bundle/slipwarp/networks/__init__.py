@@ -6,6 +6,7 @@ from slipwarp.networks.organs import OrganHead
 from slipwarp.networks.pyramid import OrganPyramid, PyramidNetwork
 from slipwarp.networks.scaling import network_input
 from slipwarp.networks.unet import FieldUNet
+from slipwarp.networks.warp import Warp
 
 __all__ = [
     "AffineEncoder",
@@ -14,5 +15,6 @@ __all__ = [
     "OrganHead",
     "OrganPyramid",
     "PyramidNetwork",
+    "Warp",
     "network_input",
 ]

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import json
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
-from slipwarp.data.outputs import check_writable, staged
+from slipwarp.data.outputs import check_writable, recover, staged
 from slipwarp.describing import described
 from slipwarp.errors import InputError
 from slipwarp.training.processes import on_first
@@ -63,8 +62,7 @@ def held(folder: Path, weights: str | None, signs_of_own_run: list[str]) -> Iter
                 raise InputError(
                     f"Cannot train into {folder}: it holds another run's {BEST}. Choose another output_dir."
                 )
-            for half_written in [path for name in (BEST, LAST) for path in folder.glob(f".unfinished-*/{name}")]:
-                shutil.rmtree(half_written.parent, ignore_errors=True)
+            recover(folder)
 
         try:
             on_first(take)

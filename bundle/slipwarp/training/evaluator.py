@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from ignite.engine import Events
 from monai.engines import Evaluator
 from torch import nn
@@ -62,17 +61,14 @@ class RegistrationEvaluator(Evaluator):
         self.others = [row for path in tables for row in read_cases(path)]
 
     def _iteration(self, engine: Any, case: Any) -> Row:
-        fixed, moving = (Image(s.values.to(self.state.device), s.grid, s.name) for s in (case.fixed, case.moving))
+        fixed, moving = case.fixed, case.moving
         network = None if self.network is None else self.network.to(self.state.device).eval()
         began = time.perf_counter()
-        estimate = self.inferer.estimate(fixed, moving, network)
-        if fixed.values.is_cuda:
-            torch.cuda.synchronize()
+        estimate = self.inferer.estimate(fixed, moving, network, device=self.state.device)
         seconds = time.perf_counter() - began
         self.rows.append(self._score(case, estimate.field, fixed, moving, estimate.fixed) | {"seconds": seconds})
         if self._scores_fields and self.compare_to is not None:
             other = read_field(self.compare_to / case.name / "field.nii.gz").resampled(fixed.grid)
-            other = Field(other.vectors_mm.to(self.state.device), other.grid)
             self.others.append(self._score(case, other, fixed, moving, estimate.fixed))
         return self.rows[-1]
 

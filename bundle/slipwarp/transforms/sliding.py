@@ -55,8 +55,9 @@ class RandSlidingMotiond(Randomizable, MapTransform):
         output_keys: tuple[Hashable, Hashable, Hashable] = ("moving", "fixed", "ddf"),
         diaphragm_mm: tuple[float, float] = (-25.0, 35.0),
         variation: float = 1.0,
+        allow_missing_keys: bool = False,
     ) -> None:
-        MapTransform.__init__(self, key)
+        MapTransform.__init__(self, key, allow_missing_keys)
         self.output_keys, self.motion = output_keys, RandSlidingMotion(diaphragm_mm, variation)
 
     def set_random_state(
@@ -69,4 +70,6 @@ class RandSlidingMotiond(Randomizable, MapTransform):
         self.motion.randomize()
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        if not list(self.key_iterator(data)):
+            return dict(data)
         return {**data, **dict(zip(self.output_keys, self.motion(data[self.keys[0]]), strict=True))}
