@@ -10,16 +10,17 @@ from slipwarp.data.images import naming
 from slipwarp.data.labels import LabelValues, given_names
 from slipwarp.data.layouts import case_list, creatis, datalist, dirlab, folders, learn2reg, popi, totalsegmentator
 from slipwarp.data.layouts.files import files_below, natural_key, read_json, visible
+from slipwarp.data.layouts.pair_list import TABLE_SUFFIXES, entries_of, read_entries
 from slipwarp.data.layouts.records import Pair, Patient, ScanFiles
 from slipwarp.errors import InputError
 
-__all__ = ["Pair", "Patient", "ScanFiles", "find_patients", "split_patients"]
+__all__ = ["Pair", "Patient", "ScanFiles", "find_patients", "published_4dct", "split_patients"]
 
 Source = str | os.PathLike[str]
 
 
 def find_patients(source: Source | Sequence[Source], label_values: LabelValues = None) -> list[Patient]:
-    """The patients in folders, scans or JSON lists, in natural order. No voxels or points are read yet."""
+    """The patients in folders, scans, or lists in JSON or CSV, in natural order. No voxels or points are read yet."""
     given_names(label_values)  # A malformed option fails now, not in the middle of training.
     sources = [source] if isinstance(source, str | os.PathLike) else list(source)
     if not sources or "" in sources:
@@ -55,17 +56,25 @@ def split_patients(
     return training, [patient for patient in patients if patient.name in chosen]
 
 
+def published_4dct(folder: Path) -> list[Patient]:
+    """The patients of DIR-Lab, POPI or CREATIS in a folder, whose files need more than a reader knows."""
+    files = files_below(folder, (".img", ".txt", ".mhd", ".pts"))
+    return [*dirlab.patients(files), *popi.patients(files), *creatis.patients(files)]
+
+
 def _read_source(path: Path) -> list[Patient]:
     if not path.exists():
         raise ValueError("there is no such file or folder")
     if path.is_dir():
         patients = _read_folder(path)
+    elif path.suffix.lower() in TABLE_SUFFIXES:
+        patients = case_list.patients(read_entries(path), path.parent)
     else:
         patients = _read_list(path) if path.suffix.lower() == ".json" else folders.patients(path)
     if not patients:
         raise ValueError(
             "no scans were found; expected are NIfTI, MetaImage, NRRD or DICOM scans, a folder of them for each "
-            "patient, a JSON list of them, or DIR-Lab, POPI, CREATIS, Learn2Reg or TotalSegmentator data"
+            "patient, a JSON or CSV list of them, or DIR-Lab, POPI, CREATIS, Learn2Reg or TotalSegmentator data"
         )
     return patients
 
@@ -80,15 +89,14 @@ def _read_folder(folder: Path) -> list[Patient]:
         raise ValueError("it holds imagesTr but no dataset.json to say which scan is whose; give that file")
     if patients := totalsegmentator.patients(folder):
         return patients
-    files = files_below(folder, (".img", ".txt", ".mhd", ".pts"))
-    return [*dirlab.patients(files), *popi.patients(files), *creatis.patients(files)] or folders.patients(folder)
+    return published_4dct(folder) or folders.patients(folder)
 
 
 def _read_list(path: Path) -> list[Patient]:
     with naming(str(path)):
         content = read_json(path)
         if isinstance(content, list):
-            return case_list.patients(content, path.parent)
+            return case_list.patients(entries_of(content), path.parent)
         if not isinstance(content, dict) or not content.keys() & {*datalist.SECTIONS, *learn2reg.PAIR_LISTS}:
             raise ValueError("it is neither a list of cases nor a datalist with 'training' or 'validation' entries")
         layout = learn2reg if content.keys() & {"pairings", *learn2reg.PAIR_LISTS} else datalist

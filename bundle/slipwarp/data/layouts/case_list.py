@@ -1,15 +1,18 @@
-"""A JSON list of cases, each a fixed and a moving scan with optional landmarks, labels and organs."""
+"""A list of cases, each a fixed and a moving scan with optional landmarks, labels and organs."""
 
 from pathlib import Path
 from typing import Any
 
 from slipwarp.data.labels import LabelValues
 from slipwarp.data.layouts.files import listed_path, stem
+from slipwarp.data.layouts.pair_list import Entry
 from slipwarp.data.layouts.records import Pair, Patient, ScanFiles
 
 
-def patients(cases: list[Any], folder: Path) -> list[Patient]:
-    return [case(entry, folder) for entry in cases]
+def patients(entries: list[Entry], folder: Path) -> list[Patient]:
+    if faulty := next((entry for entry in entries if entry.fault), None):
+        raise ValueError(f"{faulty.place}: {faulty.fault}")
+    return [case(entry.cells, folder) for entry in entries]
 
 
 def case(entry: Any, folder: Path, label_values: LabelValues = None) -> Patient:

@@ -56,11 +56,16 @@ def read_json(path: Path) -> Any:
         raise ValueError(f"line {error.lineno} is not valid JSON ({error.msg})") from error
 
 
+def located(entry: str, folder: Path) -> Path:
+    """A path in a list, which is relative to the list's folder and may have been written on Windows."""
+    return Path(os.path.normpath(folder / os.path.expanduser(entry.replace("\\", "/"))))  # noqa: PTH111
+
+
 def listed_path(entry: Any, folder: Path) -> Path:
-    """A path in a JSON list, which is relative to the list's folder and must exist."""
+    """As `located`, for a file that must exist."""
     if not isinstance(entry, str) or not entry.strip():
         raise ValueError(f"it lists {entry!r} where one path is needed")
-    path = Path(os.path.normpath(folder / Path(entry.replace("\\", "/")).expanduser()))
+    path = located(entry, folder)
     if not path.exists():
         raise ValueError(f"it lists {entry}, and there is no {path}")
     return path

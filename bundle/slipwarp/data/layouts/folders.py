@@ -7,7 +7,7 @@ from pathlib import Path
 from slipwarp.data.layouts.files import is_volume, stem, visible
 from slipwarp.data.layouts.records import Patient, ScanFiles, pairs_against
 
-_NOT_A_SCAN = re.compile(r"(.*[-_. ])?(label|mask|seg|segmentation|dose)s?", re.IGNORECASE)
+NOT_A_SCAN = re.compile(r"(.*[-_. ])?(label|mask|seg|segmentation|dose)s?", re.IGNORECASE)
 _NOT_A_PATIENT = {"images", "scans", "train", "training", "val", "validation"}
 
 
@@ -17,7 +17,7 @@ def patients(source: Path) -> list[Patient]:
         return [Patient(stem(source), (_scan(source, _by_name(visible(source.parent))),))] if readable else []
     found = [Patient(scan.name, (scan,)) for scan in _scans(source)]
     for folder in visible(source):
-        if folder.is_dir() and not _NOT_A_SCAN.fullmatch(folder.name) and (scans := _scans(folder)):
+        if folder.is_dir() and not NOT_A_SCAN.fullmatch(folder.name) and (scans := _scans(folder)):
             if folder.name.lower() in _NOT_A_PATIENT:  # Its scans would pass for one patient's phases.
                 raise ValueError(f"its folder '{folder.name}' does not look like one patient; give that folder itself")
             found.append(Patient(folder.name, scans, pairs_against(folder.name, scans[0], scans)))
@@ -29,7 +29,7 @@ def _scans(folder: Path) -> tuple[ScanFiles, ...]:
     beside = _by_name(entries)
     scans: dict[str, ScanFiles] = {}
     for path in entries:
-        if not _NOT_A_SCAN.fullmatch(stem(path)) and (is_volume(path) or (path.is_dir() and _is_dicom(path))):
+        if not NOT_A_SCAN.fullmatch(stem(path)) and (is_volume(path) or (path.is_dir() and _is_dicom(path))):
             if other := scans.get(stem(path)):
                 raise ValueError(f"{other.path} and {path.name} are two scans of one name; remove or rename one")
             scans[stem(path)] = _scan(path, beside)
@@ -50,7 +50,7 @@ def _is_dicom(folder: Path) -> bool:
     """Whether it holds two or more slices, which often have no suffix, and no other scan."""
     files = [path for path in visible(folder) if path.is_file() and path.name.upper() != "DICOMDIR"]
     slices = (path for path in files if path.suffix.lower() == ".dcm" or _has_dicom_mark(path))
-    scans = (path for path in files if is_volume(path) and not _NOT_A_SCAN.fullmatch(stem(path)))
+    scans = (path for path in files if is_volume(path) and not NOT_A_SCAN.fullmatch(stem(path)))
     return not any(scans) and len(list(islice(slices, 2))) == 2
 
 
