@@ -43,7 +43,8 @@ def series(
     from slipwarp.phases import register_series
     from slipwarp.pipeline import is_on
 
-    *sources, folder = [phases, out_dir, *more]
+    paths = [phases, out_dir, *more]
+    sources, folder = paths[:-1], paths[-1]
     given = {"reference": reference, "contour": contour, "lung_mask": lung_mask, "overlays": overlay}
     options: dict[str, Any] = {name: value for name, value in given.items() if value}
     options["report"] = is_on(config.pop("_report", report), "report")
