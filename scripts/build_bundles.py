@@ -7,6 +7,7 @@ import re
 import tomllib
 import zipfile
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = ROOT / "bundle" / "slipwarp"
@@ -27,12 +28,15 @@ def requirements() -> list[str]:
     return tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
 
 
+def all_metadata() -> list[dict[str, Any]]:
+    return [json.loads(path.read_bytes()) for path in sorted(ROOT.glob("configs/*/metadata.json"))]
+
+
 def build(out_dir: Path) -> list[Path]:
     """The same sources give the same bytes."""
     out_dir.mkdir(parents=True, exist_ok=True)
     archives = []
-    for path in sorted(ROOT.glob("configs/*/metadata.json")):
-        metadata = json.loads(path.read_bytes())
+    for metadata in all_metadata():
         archives.append(out_dir / f"{metadata['name']}_v{metadata['version']}.zip")
         _write_zip(archives[-1], metadata["name"], bundle_files(metadata["model"]))
     (out_dir / CHECKSUMS).write_bytes(_checksums({path.name: path.read_bytes() for path in archives}))

@@ -48,11 +48,10 @@ def app(lend_kernels, tmp_path_factory):
     """The script's own app, but with today's bundles and short epochs, in a folder that the tests may change."""
     folder = tmp_path_factory.mktemp("label server")
     (folder / "venv").symlink_to(ENVIRONMENT.resolve() / "venv")
-    shutil.copy(ENVIRONMENT / "start", folder)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(ROOT / "scripts")
-        from make_label_env import make_app
-    make_app(folder / "app", folder / "venv", NAMES)
+        from make_label_env import make_server
+    make_server(folder)
     for name in NAMES.values():
         lend_kernels(folder / "app/model" / name / "slipwarp")
         overlay = folder / "app/model" / name / "configs/label_train.json"
@@ -124,7 +123,7 @@ def test_the_stock_app_offers_both_bundles_with_the_labelled_scans(server):
 def test_the_labels_are_carried_as_by_the_commands_field(server, studies, model, preset, phantom, breath, tmp_path):
     register(str(studies / "inhale.nii.gz"), str(studies / "exhale.nii.gz"), str(tmp_path), model=model, **preset)
     before = read_image(studies / "labels/final/exhale.nii.gz")
-    expected = read_field(tmp_path / "field.nii.gz").warp(before, "labels").values
+    expected = read_field(tmp_path / "field.nii.gz").warp_labels(before).values
     labels = read_image(saved(infer(server, model, moving="exhale", **preset), tmp_path / "labels.nii.gz"))
     assert labels.values.dtype == torch.uint8 and labels.grid.matches(breath.fixed.grid)
     assert (labels.values != expected).sum() < 0.002 * expected.count_nonzero()
@@ -167,7 +166,7 @@ def test_a_request_in_the_form_of_3d_slicers_gets_nrrd_and_the_labels_names(serv
         ({"moving": "exhale", "image": "inhail"}, "fixed scan is not in the datastore"),
         ({"moving": "inhale"}, "has no labels with the tag 'final'"),
         ({"moving": "exhale", "result": "dose"}, "result must be one of"),
-        ({"moving": "exhale", "result": "field", "result_extension": ".nrrd"}, "must be one of .nii.gz, .nii"),
+        ({"moving": "exhale", "result_extension": ".png"}, "must be one of .nii.gz, .nii"),
         ({"moving": "exhale", "result": "warped", "save_label": True}, "Only labels can be saved"),
         ({"moving": "exhale", "device": "abacus"}, "no device 'abacus'"),
         ({"moving": "exhale", "model_filename": "absent.pt"}, "no weights 'absent.pt'"),
@@ -194,12 +193,40 @@ def test_a_request_cannot_name_a_file_outside_the_datastore(server, studies):
         assert infer(server, **params).status_code == 400, params
 
 
+def test_a_web_page_from_elsewhere_cannot_use_the_server(server):
+    own = server("GET", "info/").url.removesuffix("/info/")
+    for origin, status in ((own, 200), ("http://127.0.0.1:1", 403), ("null", 403)):
+        assert server("GET", "datastore/image?image=inhale", headers={"Origin": origin}).status_code == status
+
+
 def test_labels_that_do_not_fit_a_byte_are_refused(server, studies, tmp_path):
     labels = read_image(studies / "labels/final/exhale.nii.gz")
     write_image(Image(labels.values.short() * 256, labels.grid), tmp_path / "wide.nii.gz")
     upload = {"label": ("wide.nii.gz", (tmp_path / "wide.nii.gz").read_bytes())}
     assert server("PUT", "datastore/label", params={"image": "exhale", "tag": "wide"}, files=upload).ok
     assert "from 0 to 255" in infer(server, moving="exhale", moving_tag="wide").json()["detail"]
+
+
+def test_a_batch_stores_the_carried_labels_for_each_unlabelled_scan(server, studies):
+    params = {"moving": "exhale", "preset": "network", "multi_gpu": False}
+    response = server("POST", f"batch/infer/{NAMES['lung']}?images=unlabeled&run_sync=true", json=params)
+    assert response.status_code == 200, response.text
+    (stored,) = (studies / "labels/original").iterdir()
+    assert stored.name == "inhale.nii.gz" and read_image(stored).values.any()
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"model_filename": "absent.pt"}, "Cannot fine-tune: there are no such weights"),
+        ({"model_filename": shipped("lung/model.pt")}, "There are no weights"),
+        ({"max_epochs": "many"}, "max_epochs must be"),
+    ],
+)
+def test_fine_tuning_never_starts_from_other_weights_or_bad_options(server, app, params, message):
+    response = server("POST", f"train/{NAMES['lung']}?run_sync=true", json=params)
+    assert not response.ok
+    wait_until(lambda: message in (app / "log").read_text())
 
 
 @pytest.mark.parametrize(("model", "params"), [("lung", {"val_split": 0.5, "run_id": ""}), ("body", {})])

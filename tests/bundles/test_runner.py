@@ -100,6 +100,12 @@ def test_a_typed_path_stays_as_typed(text, with_equals):
     assert str(parser.get_parsed_content("output_dir")) == text
 
 
+def test_none_and_the_constants_of_json_take_effect():
+    overrides = {"train::dataset::patch": None, "amp": "false", "held_out": "null", "output_dir": "null"}
+    parser = initialized(configs("lung", "train"), **overrides)
+    assert [parser.get_parsed_content(key) for key in overrides] == [None, False, None, "null"]
+
+
 def test_a_path_that_an_overlay_gives_as_a_number_is_refused(tmp_path):
     (tmp_path / "mine.yaml").write_text("output_dir: 010\n")
     with pytest.raises(InputError, match=r"read as 8\. Put the path in quotes"):

@@ -1,6 +1,7 @@
 """The first step of every workflow: catches what `python -m monai.bundle` would take wrongly and in silence."""
 
 import inspect
+import json
 import sys
 from collections.abc import Mapping
 from itertools import pairwise
@@ -19,16 +20,17 @@ from slipwarp.weights import with_weights
 _PATHS = ("fixed", "moving", "initial", "weights", "compare_to", "bundle_root")
 _PATH_ENDINGS = ("_dir", "_mask", "_labels")
 _READ_BY_MONAI = ("run", "finalize", "inference", "training", "evaluating", "bundle_root")
+_JSON_CONSTANTS = ("true", "false", "null")
 _CONFIG_SYNTAX = ("$", "@", "%")
 
 
 def start() -> None:
-    """Refuse unknown options, keep paths as they were typed, and show bad input in one line."""
+    """Refuse unknown options, keep values as they were meant, and show bad input in one line."""
     show_input_errors_in_one_line()
     workflow, call = calling_object(ConfigWorkflow), arguments_of(create_workflow)
     if workflow is None or call is None:
         return
-    given = update_kwargs(call["args_file"], **call["kwargs"])
+    given = update_kwargs(call["args_file"], ignore_none=False, **call["kwargs"])
     overrides = {key: value for key, value in given.items() if not _is_runner_argument(key)}
     files = call["config_file"]
     files = files.split(",") if isinstance(files, str) and not Path(files).is_file() else ensure_tuple(files)
@@ -39,7 +41,9 @@ def start() -> None:
         written.update(overrides)
         adopt_request(workflow, written)
     else:
-        _restore_paths(workflow.parser, _checked(workflow, files, overrides).get(), _typed(overrides))
+        written = _checked(workflow, files, overrides)
+        _restore_constants(workflow.parser, overrides)
+        _restore_paths(workflow.parser, written.get(), _typed(overrides))
     workflow.parser.parse()
     _check_loaded_weights(workflow)
 
@@ -78,8 +82,19 @@ def _typed(overrides: Mapping[str, Any]) -> dict[str, str]:
         flag, equals, text = word.partition("=")
         if flag.startswith("-") and (equals or not following.startswith("--")):
             typed[flag.lstrip("-").replace("-", "_")] = text if equals else following
-    # Quotes and lists are meant for fire.
-    return {key: text for key, text in typed.items() if key in overrides and not text.startswith(("[", "'", '"'))}
+    # None, quotes and lists are meant for fire.
+    return {key: text for key, text in typed.items() if overrides.get(key) is not None and text[:1] not in "['\""}
+
+
+def _restore_constants(parser: ConfigParser, overrides: Mapping[str, Any]) -> None:
+    """MONAI drops an override of None, and fire leaves JSON's false as text, which Python takes for true."""
+    for key, value in overrides.items():
+        if value is None or (isinstance(value, str) and value in _JSON_CONSTANTS and not _is_path(key)):
+            parser[key] = value and json.loads(value)
+
+
+def _is_path(key: str) -> bool:
+    return key in _PATHS or key.endswith(_PATH_ENDINGS)
 
 
 def _restore_paths(parser: ConfigParser, written: Mapping[str, Any], typed: Mapping[str, str]) -> None:
@@ -90,7 +105,7 @@ def _restore_paths(parser: ConfigParser, written: Mapping[str, Any], typed: Mapp
             return [restored(item) for item in value]
         return Path(value) if isinstance(value, str) and "#" in value else value
 
-    for key in (key for key in written if key in _PATHS or key.endswith(_PATH_ENDINGS)):
+    for key in filter(_is_path, written):
         value = typed.get(key, written[key])
         if isinstance(value, int | float):
             raise InputError(f"{key} must be a path, but was read as {value!r}. Put the path in quotes.")

@@ -31,9 +31,9 @@ def adopt_request(workflow: ConfigWorkflow, request: ConfigParser) -> None:
         raise InputError(f"max_epochs must be a whole number from 1, not {epochs!r}.")
     if not device.replace(":", "").isalnum():  # The config would run other text as code.
         raise InputError(f"There is no device {device!r}.")
-    # MONAI Label adds its loader only if the file exists, and would otherwise train from nothing.
-    loader = next(iter(request["train::handlers"]), {"load_path": "that model_filename"})
-    weights = weights_file(bundle, loader["load_path"])
+    if not (loaders := request["train::handlers"]):  # MONAI Label would train from nothing.
+        raise InputError(f"Cannot fine-tune: there are no such weights as model_filename in {bundle / 'models'}.")
+    weights = weights_file(bundle, loaders[0]["load_path"])
     training, validation = request["train::dataset::data"], request.get("validate::dataset::data", [])
     if not training:
         raise InputError("Cannot fine-tune: no scan is left to train on. Submit labels first, or lower val_split.")

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from fastapi import HTTPException
 from monailabel.tasks.infer.bundle import BundleInferTask
-from monailabel.transform.writer import write_itk
 from monailabel.utils.others.generic import device_list, name_to_device
 
 from slipwarp.bundles.activation import check_version
@@ -25,7 +24,7 @@ from slipwarp.label.models import FINE_TUNED, weights_file
 from slipwarp.weights import config_folders
 
 _RESULTS = ("labels", "warped", "field")
-_NIFTI, _NRRD = (".nii.gz", ".nii"), (".nrrd", ".seg.nrrd")
+_SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".mha")
 _ONE_AT_A_TIME = Lock()  # Batches run in threads, and one registration already takes every core.
 
 
@@ -65,7 +64,7 @@ class RegistrationTask(BundleInferTask):
 
     def _register(self, request: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
         wanted = _choice(request, "result", _RESULTS)
-        suffix = _choice(request, "result_extension", _NIFTI if wanted == "field" else _NIFTI + _NRRD)
+        suffix = _choice(request, "result_extension", _SUFFIXES)
         if not _text(request, "moving"):
             raise InputError('There is no moving scan. Give its id in the params, as in {"moving": "exhale"}.')
         if request.get("label"):
@@ -87,7 +86,7 @@ class RegistrationTask(BundleInferTask):
         if result.failure:
             raise InputError(f"Registering {moving.name} to {fixed.name} failed: {result.failure}.")
 
-        content = result.field.warp(labels, "labels") if labels else getattr(result, wanted)
+        content = result.field.warp_labels(labels) if labels else getattr(result, wanted)
         record = {"moving": moving_id, "result": wanted, "preset": preset, "weights": result.settings.get("weights")}
         record |= {"label_names": self.labels, "quality": result.quality, "latencies": result.seconds}
         return _write(content, suffix), record
@@ -128,9 +127,6 @@ def _write(content: Image | Field, suffix: str) -> str:
     os.close(handle)
     if isinstance(content, Field):
         write_field(content, path)
-    elif suffix in _NIFTI:
-        write_image(content, path)
     else:
-        image = content.to("cpu").to_meta_tensor()
-        write_itk(image.as_tensor()[0], path, image.affine, dtype=None, compress=True)
+        write_image(content, path)
     return path
