@@ -1,5 +1,4 @@
 import os
-import shutil
 import sysconfig
 import venv
 from pathlib import Path
@@ -33,16 +32,11 @@ def user_env():
 
 
 @pytest.fixture(scope="session")
-def lend_kernels(breath_results):
-    """Copies the compiled kernels to another copy of the package, which would take a minute to compile its own."""
-
-    def lend(package):
-        cache = ROOT / "bundle/slipwarp/kernels/__pycache__"
-        shutil.copytree(
-            cache, package / "kernels/__pycache__", ignore=shutil.ignore_patterns("*.pyc"), dirs_exist_ok=True
-        )
-
-    return lend
+def lend_kernels():
+    """Shares the compiled kernels with another copy of the package, which would take a minute to compile its own."""
+    cache = ROOT / "bundle/slipwarp/kernels/__pycache__"
+    cache.mkdir(exist_ok=True)
+    return lambda package: (package / "kernels/__pycache__").symlink_to(cache)
 
 
 @pytest.fixture(scope="session")

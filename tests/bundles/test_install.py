@@ -22,7 +22,7 @@ def installed(tmp_path_factory, user_env):
 def test_where_no_cache_can_be_written_the_kernels_still_run(installed, user_env, tmp_path):
     # A file in a folder's place stops root too, which permissions do not.
     blocked = installed / "slipwarp/kernels/__pycache__"
-    blocked.touch()
+    blocked.touch(exist_ok=False)
     env = user_env | {"PYTHONPATH": str(installed), "HOME": os.devnull, "XDG_CACHE_HOME": os.devnull}
     env.pop("NUMBA_CACHE_DIR", None)
     script = (

@@ -2,9 +2,10 @@
 
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
+import fire
 import pytest
-from fire.parser import DefaultParseValue
 from hypothesis import example, given
 from hypothesis import strategies as st
 from monai.bundle import create_workflow
@@ -31,6 +32,14 @@ def initialized(files, **overrides):
         return create_workflow(config_file=files, logging_file=False, **overrides).parser
     except RuntimeError as error:
         raise root_cause(error) from None
+
+
+def typed(name, *words):
+    """As `python -m monai.bundle run` would pass these words on, without the cost of a process."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys.modules["__main__"], "__spec__", find_spec("monai.bundle.__main__"), raising=False)
+        patch.setattr(sys, "argv", ["", "run", *words])
+        return initialized(configs("lung", name), **fire.Fire(lambda **options: options, list(words)))
 
 
 @pytest.mark.parametrize(
@@ -93,17 +102,21 @@ def test_the_shipped_overlays_pass_the_check_and_touch_no_data(model, names, tmp
 @example("run#2", False)
 @example("a,b", False)
 def test_a_typed_path_stays_as_typed(text, with_equals):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys.modules["__main__"], "__spec__", find_spec("monai.bundle.__main__"), raising=False)
-        patch.setattr(sys, "argv", ["", "run", *([f"--output_dir={text}"] if with_equals else ["--output-dir", text])])
-        parser = initialized(configs("lung", "inference"), output_dir=DefaultParseValue(text))
+    parser = typed("inference", *([f"--output_dir={text}"] if with_equals else ["--output-dir", text]))
     assert str(parser.get_parsed_content("output_dir")) == text
 
 
-def test_none_and_the_constants_of_json_take_effect():
-    overrides = {"train::dataset::patch": None, "amp": "false", "held_out": "null", "output_dir": "null"}
-    parser = initialized(configs("lung", "train"), **overrides)
-    assert [parser.get_parsed_content(key) for key in overrides] == [None, False, None, "null"]
+def test_none_lists_quotes_and_the_constants_of_json_take_effect():
+    options = {
+        "train::dataset::patch": ("None", None),
+        "weights": ("None", None),
+        "amp": ("false", False),
+        "held_out": ("null", None),
+        "output_dir": ("'1e3'", "1e3"),
+        "dataset_dir": ("['a', 'b#2']", ["a", Path("b#2")]),
+    }
+    parser = typed("train", *(f"--{key}={text}" for key, (text, _) in options.items()))
+    assert [parser.get_parsed_content(key) for key in options] == [value for _, value in options.values()]
 
 
 def test_a_path_that_an_overlay_gives_as_a_number_is_refused(tmp_path):

@@ -20,7 +20,7 @@ from slipwarp.weights import with_weights
 _PATHS = ("fixed", "moving", "initial", "weights", "compare_to", "bundle_root")
 _PATH_ENDINGS = ("_dir", "_mask", "_labels")
 _READ_BY_MONAI = ("run", "finalize", "inference", "training", "evaluating", "bundle_root")
-_JSON_CONSTANTS = ("true", "false", "null")
+_JSON_WORDS = ("true", "false", "null")
 _CONFIG_SYNTAX = ("$", "@", "%")
 
 
@@ -30,7 +30,7 @@ def start() -> None:
     workflow, call = calling_object(ConfigWorkflow), arguments_of(create_workflow)
     if workflow is None or call is None:
         return
-    given = update_kwargs(call["args_file"], ignore_none=False, **call["kwargs"])
+    given = update_kwargs(call["args_file"], **call["kwargs"])
     overrides = {key: value for key, value in given.items() if not _is_runner_argument(key)}
     files = call["config_file"]
     files = files.split(",") if isinstance(files, str) and not Path(files).is_file() else ensure_tuple(files)
@@ -41,9 +41,11 @@ def start() -> None:
         written.update(overrides)
         adopt_request(workflow, written)
     else:
-        written = _checked(workflow, files, overrides)
-        _restore_constants(workflow.parser, overrides)
-        _restore_paths(workflow.parser, written.get(), _typed(overrides))
+        typed = {key: text for key, text in _typed().items() if key in call["kwargs"] and not _is_runner_argument(key)}
+        constants = _constants(typed)
+        written = _checked(workflow, files, overrides | constants)
+        workflow.parser.update(constants)
+        _restore_paths(workflow.parser, written.get(), typed)
     workflow.parser.parse()
     _check_loaded_weights(workflow)
 
@@ -73,8 +75,8 @@ def _checked(workflow: ConfigWorkflow, files: Any, overrides: Mapping[str, Any])
     return written
 
 
-def _typed(overrides: Mapping[str, Any]) -> dict[str, str]:
-    """The overrides' text on the command line. fire reads 1e3 as 1000.0, a,b as two names and run#2 as run."""
+def _typed() -> dict[str, str]:
+    """The options' text on the command line. fire reads 1e3 as 1000.0, a,b as two names and run#2 as run."""
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     words = sys.argv[1:] if spec and spec.name == "monai.bundle.__main__" else []
     typed = {}
@@ -82,15 +84,13 @@ def _typed(overrides: Mapping[str, Any]) -> dict[str, str]:
         flag, equals, text = word.partition("=")
         if flag.startswith("-") and (equals or not following.startswith("--")):
             typed[flag.lstrip("-").replace("-", "_")] = text if equals else following
-    # None, quotes and lists are meant for fire.
-    return {key: text for key, text in typed.items() if overrides.get(key) is not None and text[:1] not in "['\""}
+    return typed
 
 
-def _restore_constants(parser: ConfigParser, overrides: Mapping[str, Any]) -> None:
+def _constants(typed: Mapping[str, str]) -> dict[str, Any]:
     """MONAI drops an override of None, and fire leaves JSON's false as text, which Python takes for true."""
-    for key, value in overrides.items():
-        if value is None or (isinstance(value, str) and value in _JSON_CONSTANTS and not _is_path(key)):
-            parser[key] = value and json.loads(value)
+    nones = {key: None for key, text in typed.items() if text == "None"}
+    return nones | {key: json.loads(text) for key, text in typed.items() if text in _JSON_WORDS and not _is_path(key)}
 
 
 def _is_path(key: str) -> bool:
@@ -106,12 +106,14 @@ def _restore_paths(parser: ConfigParser, written: Mapping[str, Any], typed: Mapp
         return Path(value) if isinstance(value, str) and "#" in value else value
 
     for key in filter(_is_path, written):
-        value = typed.get(key, written[key])
+        # None, quotes and lists are meant for fire.
+        literal = key in typed and written[key] is not None and not typed[key].startswith(("[", "'", '"'))
+        value = typed[key] if literal else written[key]
         if isinstance(value, int | float):
             raise InputError(f"{key} must be a path, but was read as {value!r}. Put the path in quotes.")
         if key == "bundle_root" and value == ".":
             continue  # Activation has put the bundle's own folder there.
-        changed = key in typed or (isinstance(value, str | list | tuple) and "#" in str(value))
+        changed = literal or (isinstance(value, str | list | tuple) and "#" in str(value))
         if changed and not str(value).startswith(_CONFIG_SYNTAX):
             parser[key] = restored(value)
 
