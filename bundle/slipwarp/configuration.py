@@ -23,6 +23,10 @@ PRESETS = ("best", "fast", "network", "refine", "paper")
 _LOCATOR = ComponentLocator()  # Shared, because each new one searches all of MONAI.
 
 
+def models() -> list[str]:
+    return list(config_folders())
+
+
 def build_pipeline(
     model: str, preset: str, overlays: Overlays = (), overrides: Mapping[str, Any] | None = None, root: Path = ROOT
 ) -> Pipeline:

@@ -36,7 +36,7 @@ def studies(phantom, breath, tmp_path_factory):
     other = Phantom(3)
     second = other.pair(4.0).moving
     write_image(breath.fixed, folder / "inhale.nii.gz")
-    for name, scan, source in (("exhale", exhale, phantom), ("001", second, other)):
+    for name, scan, source in (("exhale", exhale, phantom), ("001#2", second, other)):
         write_image(scan, folder / f"{name}.nii.gz")
         write_image(source.labels(scan.grid), folder / f"labels/final/{name}.nii.gz")
     write_image(exhale, folder.parent / "private.nii.gz")
@@ -116,7 +116,7 @@ def test_the_stock_app_offers_both_bundles_with_the_labelled_scans(server):
     info = server("GET", "info/").json()
     assert set(info["models"]) == set(info["trainers"]) == set(NAMES.values())
     assert info["labels"] == ["lung", "liver", "kidney", "pancreas", "spleen", "rib"]
-    assert info["models"][NAMES["lung"]]["config"]["moving"] == ["", "001", "exhale"]
+    assert info["models"][NAMES["lung"]]["config"]["moving"] == ["", "001#2", "exhale"]
 
 
 @pytest.mark.parametrize(("model", "preset"), [("lung", {}), ("body", {"preset": "fast"})])

@@ -37,9 +37,7 @@ def start() -> None:
     if given.get("tracking"):
         raise InputError("Experiment tracking is not supported. Training writes TensorBoard logs to output_dir.")
     if is_request(workflow.parser):
-        written = ConfigParser(ConfigParser.load_config_files(files))
-        written.update(overrides)
-        adopt_request(workflow, written)
+        adopt_request(workflow)
     else:
         typed = {key: text for key, text in _typed().items() if key in call["kwargs"] and not _is_runner_argument(key)}
         constants = _constants(typed)
@@ -99,12 +97,6 @@ def _is_path(key: str) -> bool:
 
 def _restore_paths(parser: ConfigParser, written: Mapping[str, Any], typed: Mapping[str, str]) -> None:
     """MONAI's parser turns # into :: in any text, but leaves a `Path` alone."""
-
-    def restored(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [restored(item) for item in value]
-        return Path(value) if isinstance(value, str) and "#" in value else value
-
     for key in filter(_is_path, written):
         # None, quotes and lists are meant for fire.
         literal = key in typed and written[key] is not None and not typed[key].startswith(("[", "'", '"'))
@@ -113,9 +105,14 @@ def _restore_paths(parser: ConfigParser, written: Mapping[str, Any], typed: Mapp
             raise InputError(f"{key} must be a path, but was read as {value!r}. Put the path in quotes.")
         if key == "bundle_root" and value == ".":
             continue  # Activation has put the bundle's own folder there.
-        changed = literal or (isinstance(value, str | list | tuple) and "#" in str(value))
-        if changed and not str(value).startswith(_CONFIG_SYNTAX):
-            parser[key] = restored(value)
+        if isinstance(value, list):  # The parser has already changed it in place.
+            parser[key] = [Path(v.replace("::", "#")) if _is_plain_text(v) and "::" in v else v for v in value]
+        elif _is_plain_text(value):
+            parser[key] = Path(value) if "#" in value else value
+
+
+def _is_plain_text(value: Any) -> bool:
+    return isinstance(value, str) and not value.startswith(_CONFIG_SYNTAX)
 
 
 def _check_loaded_weights(workflow: ConfigWorkflow) -> None:

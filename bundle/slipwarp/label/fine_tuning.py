@@ -21,20 +21,23 @@ def is_request(parser: ConfigParser) -> bool:
     return "train::dataset::data" in parser and "train::trainer::max_epochs" in parser
 
 
-def adopt_request(workflow: ConfigWorkflow, request: ConfigParser) -> None:
-    """MONAI Label sets the entries of a segmentation bundle. `request` holds them as they were written."""
+def adopt_request(workflow: ConfigWorkflow) -> None:
+    """MONAI Label sets the entries of a segmentation bundle."""
     from slipwarp.label.datastore import stated_label_values
 
-    parser, bundle = workflow.parser, Path(request["bundle_root"])
-    epochs, device = request["train::trainer::max_epochs"], request["device"]
+    parser, bundle = workflow.parser, workflow.config_root_path.parent
+    epochs, device = parser["train::trainer::max_epochs"], parser["device"]
     if not isinstance(epochs, int) or epochs < 1:
         raise InputError(f"max_epochs must be a whole number from 1, not {epochs!r}.")
     if not device.replace(":", "").isalnum():  # The config would run other text as code.
         raise InputError(f"There is no device {device!r}.")
-    if not (loaders := request["train::handlers"]):  # MONAI Label would train from nothing.
+    if not (loaders := parser["train::handlers"]):  # MONAI Label would train from nothing.
         raise InputError(f"Cannot fine-tune: there are no such weights as model_filename in {bundle / 'models'}.")
-    weights = weights_file(bundle, loaders[0]["load_path"])
-    training, validation = request["train::dataset::data"], request.get("validate::dataset::data", [])
+    weights = weights_file(bundle, _restored(loaders[0]["load_path"]))
+    training, validation = (
+        [{key: _restored(path) for key, path in scan.items()} for scan in parser.get(f"{part}::dataset::data", [])]
+        for part in ("train", "validate")
+    )
     if not training:
         raise InputError("Cannot fine-tune: no scan is left to train on. Submit labels first, or lower val_split.")
     by_organs = "organs" in parser
@@ -60,6 +63,11 @@ def adopt_request(workflow: ConfigWorkflow, request: ConfigParser) -> None:
     # A set, because the parser would read each name in a list as config text.
     parser.update({"weights": weights, "epochs": epochs, "held_out": set(held_out) or 0})
     workflow.run_id = workflow.run_id or "run"  # 3D Slicer sends an empty one.
+
+
+def _restored(path: str) -> str:
+    """MONAI's parser turns # into :: in any text."""
+    return path.replace("::", "#")
 
 
 def publish(output_dir: Path, bundle: Path) -> None:
