@@ -8,11 +8,10 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
+from slipwarp.anatomy.rays import ANGLES, reach_of
 from slipwarp.geometry import Grid, Image
-from slipwarp.geometry.resampling import look_up, values_at
+from slipwarp.geometry.resampling import look_up
 
-_ANGLES = 72
-_RAY_STEP_MM = 3.0
 _VERTEBRA_DEPTH_MM = 45.0
 
 
@@ -33,19 +32,13 @@ class Cavity:
     @classmethod
     def around(cls, lungs: Image) -> "Cavity":
         """From a mask in axial slices. Below the lungs, the wall goes straight down."""
-        grid, mask = lungs.grid, lungs.values.cpu().float()
-        centre = ndimage.center_of_mass(mask.sum(0).numpy())
-        axis = grid.reindexed((grid.shape[0], 1, 1), (0, *centre))
-        angles, radii = np.linspace(-np.pi, np.pi, _ANGLES, endpoint=False), np.arange(0, 220, _RAY_STEP_MM)
-        rays = (np.stack([np.cos(angles), np.sin(angles)], -1) @ grid.direction[:, 1:].T)[:, None] * radii[:, None]
-        hits = values_at(mask[None], grid, axis.points_mm() + rays)[..., 0] > 0.5
-        reach = (hits * radii).max(-1) + _RAY_STEP_MM / 2
+        reach, axis = reach_of(lungs)
         reach = np.maximum.accumulate(reach[::-1])[::-1]
         # The lungs leave gaps at the sternum, which is bridged, and at the spine, which is only partly.
-        bridged = ndimage.grey_closing(reach, (1, _ANGLES // 6 + 1), mode="wrap")
-        reach = np.where(np.abs(angles) < np.pi / 4, np.maximum(reach, bridged - _VERTEBRA_DEPTH_MM), bridged)
-        reach = ndimage.gaussian_filter(reach, (4 / grid.spacing_mm[0], 0.7), mode=("nearest", "wrap"))
-        heights = np.flatnonzero(mask.amax((1, 2)) > 0.5)[[0, -1]] * grid.spacing_mm[0]
+        bridged = ndimage.grey_closing(reach, (1, len(ANGLES) // 6 + 1), mode="wrap")
+        reach = np.where(np.abs(ANGLES) < np.pi / 4, np.maximum(reach, bridged - _VERTEBRA_DEPTH_MM), bridged)
+        reach = ndimage.gaussian_filter(reach, (4 / axis.spacing_mm[0], 0.7), mode=("nearest", "wrap"))
+        heights = np.flatnonzero(lungs.values.amax((1, 2)).cpu() > 0.5)[[0, -1]] * axis.spacing_mm[0]
         return cls(torch.from_numpy(np.c_[reach, reach[:, 0]]).float(), axis, tuple(heights.tolist()))
 
     def frame(self) -> np.ndarray:
@@ -54,7 +47,7 @@ class Cavity:
 
     def radius_mm(self, height_mm: Tensor, angle: Tensor) -> Tensor:
         """The wall's radius, for two (X, Y, Z) tensors."""
-        column = (angle + math.pi) % (2 * math.pi) * (_ANGLES / (2 * math.pi))
+        column = (angle + math.pi) % (2 * math.pi) * (len(ANGLES) / (2 * math.pi))
         places = torch.stack([torch.zeros_like(column), height_mm / self.axis.spacing_mm[0], column])
         return look_up(self.radii_mm.to(places)[None, None], places)[0]
 

@@ -1,6 +1,6 @@
 """Tells chest scans from others."""
 
-from slipwarp.anatomy.intensity import why_not_hounsfield
+from slipwarp.anatomy.intensity import in_hounsfield, why_not_hounsfield
 from slipwarp.anatomy.masks import body_and_lungs
 from slipwarp.geometry import Image
 
@@ -11,10 +11,10 @@ _SHARE_WITH_APEX, _SHARE_WITHOUT_APEX = 0.4, 0.65
 
 def is_chest_scan(image: Image) -> bool:
     """Whether this is a CT that is mostly of the lungs."""
-    if why_not_hounsfield(image.values):
+    image = image.resampled(image.grid.axial().coarsened(_SPACING_MM))
+    if why_not_hounsfield((image := in_hounsfield(image)).values):
         return False
-    image = image.axial()
-    body, lungs = body_and_lungs(image.resampled(image.grid.coarsened(_SPACING_MM)))
+    body, lungs = body_and_lungs(image)
     body_areas, lung_areas = body.sum((1, 2)), lungs.sum((1, 2))
     share = (lung_areas > 0.05 * body_areas).sum() / body_areas.count_nonzero().clamp(min=1)
     shows_apex = lung_areas[-1] < 0.5 * lung_areas.max()

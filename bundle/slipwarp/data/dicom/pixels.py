@@ -8,8 +8,8 @@ from pydicom import dcmread, uid
 from slipwarp.data import itk_formats
 from slipwarp.data.dicom.slices import DamagedFileError, Slice, leniently
 
-# For the other kinds, such as lossless JPEG, pydicom would need a plug-in.
-_DECODED_BY_PYDICOM = (*uid.UncompressedTransferSyntaxes, uid.RLELossless, uid.JPEG2000Lossless, uid.JPEG2000)
+_UNPACKED = (*uid.UncompressedTransferSyntaxes, uid.RLELossless)
+_JPEG_2000 = uid.JPEG2000Lossless, uid.JPEG2000
 _SHORT = np.iinfo(np.int16)
 
 
@@ -39,9 +39,11 @@ def _stored(path: Path) -> np.ndarray:
             file = dcmread(path, force=True)
             if "TransferSyntaxUID" not in file.file_meta:
                 file.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian  # The standard's default.
-            if file.file_meta.TransferSyntaxUID not in _DECODED_BY_PYDICOM and file.PixelData:
-                return itk_formats.stored_dicom_values(path)
-            return file.pixel_array
+            syntax = file.file_meta.TransferSyntaxUID
+            # For lossless JPEG pydicom needs a plug-in, and its version 2 fails on signed JPEG 2000 under NumPy 2.
+            if syntax in _UNPACKED or (syntax in _JPEG_2000 and not file.PixelRepresentation) or not file.PixelData:
+                return file.pixel_array
+            return itk_formats.stored_dicom_values(path)
     except (MemoryError, ImportError):
         raise
     except Exception as error:
