@@ -121,13 +121,15 @@ class RegistrationInferer(Inferer):
             initial: a 4x4 matrix takes the place of the search for a translation, a field of all coarse alignment.
             neighbour: an estimate for the same fixed scan, such as the last phase of a 4D-CT. Its prepared scan is
                 used again, and its motion takes the place of coarse alignment and the network.
-            device: where the work runs; by default where `fixed` is. The estimate is always where `fixed` is.
+            device: where the work runs; by default where the network is, or else `fixed`. The estimate is
+                always where `fixed` is.
         """
         if self.stop_after not in (None, *STAGES):
             raise InputError(f"stop_after must be one of {', '.join(STAGES)}, not {self.stop_after!r}.")
         if self.guidance is None and (fixed_labels or moving_labels):
             raise InputError("Organ labels guide only the body model. Use --model body, or leave them out.")
-        home, device = fixed.values.device, torch.device(device or fixed.values.device)
+        home, weight = fixed.values.device, None if network is None else next(network.parameters(), None)
+        device = torch.device(device or (home if weight is None else weight.device))
         fixed, moving, initial = moved(fixed, device), moved(moving, device), moved(initial, device)
         fixed_mask, moving_mask, lung_mask, fixed_labels, moving_labels = (
             moved(mask, device) for mask in (fixed_mask, moving_mask, lung_mask, fixed_labels, moving_labels)
