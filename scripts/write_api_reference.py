@@ -4,6 +4,7 @@ python scripts/write_api_reference.py
 """
 
 import inspect
+import pkgutil
 import re
 import textwrap
 from collections.abc import Iterator
@@ -12,18 +13,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-PACKAGES = (
-    "geometry",
-    "data",
-    "radiotherapy",
-    "transforms",
-    "inferers",
-    "networks",
-    "losses",
-    "metrics",
-    "training",
-    "synthesis",
-)
+import slipwarp
+
+INTERNAL = "anatomy", "bundles", "commands", "kernels", "label"
 INTRODUCTION = """# API reference
 
 Any class here can be a `_target_` in a config. [components.md](components.md) has the conventions and examples.
@@ -67,16 +59,21 @@ def members(kind: type) -> Iterator[str]:
             yield f"`{head}`: {markdown(member.__doc__)}"
 
 
+def entry(name: str, part: Any) -> list[str]:
+    call = textwrap.fill(signature(name, part), 120, subsequent_indent="    ")
+    methods = members(part) if inspect.isclass(part) else ()
+    return [f"### `{name}`", f"```text\n{call}\n```", markdown(part.__doc__), *methods]
+
+
 def page() -> str:
+    """What `slipwarp` itself exports is listed only there."""
+    found = [module.name for module in pkgutil.iter_modules(slipwarp.__path__) if module.ispkg]
     blocks = [INTRODUCTION.strip()]
-    for package in map(import_module, ("slipwarp", *(f"slipwarp.{name}" for name in PACKAGES))):
-        blocks += [f"## `{package.__name__}`", markdown(package.__doc__)]
-        for name in sorted(package.__all__):
-            part = getattr(package, name)
-            if getattr(part, "__module__", "").startswith("slipwarp") and callable(part):
-                call = textwrap.fill(signature(name, part), 120, subsequent_indent="    ")
-                blocks += [f"### `{name}`", f"```text\n{call}\n```", markdown(part.__doc__)]
-                blocks += members(part) if inspect.isclass(part) else []
+    for package in (slipwarp, *(import_module(f"slipwarp.{name}") for name in found if name not in INTERNAL)):
+        names = set(getattr(package, "__all__", ())) - set(() if package is slipwarp else slipwarp.__all__)
+        if parts := {name: part for name in sorted(names) if callable(part := getattr(package, name))}:
+            blocks += [f"## `{package.__name__}`", markdown(package.__doc__)]
+            blocks += [block for item in parts.items() if item[1] is not Any for block in entry(*item)]
     return "\n\n".join(block for block in blocks if block) + "\n"
 
 
