@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from monai.bundle import run
 from tests.grids import centred, restored, rotation, sitk_transform, storages
-from tests.workflows import configs
+from tests.workflows import configs, python
 
 import slipwarp
 from slipwarp import InputError
@@ -166,3 +166,27 @@ def test_storage_order_never_changes_the_physical_result(
     field = slipwarp.register(*paths, preset="fast").field
     assert field.grid.matches(read_image(paths[0]).grid)
     assert (field.resampled(in_plain_order.grid).vectors_mm - in_plain_order.vectors_mm).norm(dim=0).max() < 0.1
+
+
+def test_a_ct_offset_by_1024_gives_the_clean_field_and_keeps_its_own_units(register, breath):
+    clean = register(breath.fixed, breath.moving)
+    warped = read_image("out/warped.nii.gz").values
+    field = register(breath.fixed, Image(breath.moving.values + 1024, breath.moving.grid))
+    assert (field.vectors_mm - clean.vectors_mm).norm(dim=0).mean() < 0.03
+    assert (read_image("out/warped.nii.gz").values - warped - 1024).abs().median() < 1
+
+
+@pytest.mark.parametrize("signs", [(-1, -1, 1), (-1, 1, -1), (1, -1, -1)], ids=["prone", "feet first", "both"])
+def test_a_header_that_turns_the_patient_over_is_seen_through(breath, signs):
+    turned = Image(breath.moving.values, breath.moving.grid.moved(np.diag([*signs, 1.0])))
+    fixed_points, moving_points = breath.landmarks()
+    field = slipwarp.register(breath.fixed, turned, "lung", "fast").field
+    assert landmark_errors_mm(field, fixed_points, moving_points * signs).mean() < 1
+
+
+def test_the_command_refuses_an_oversized_header_before_it_loads_torch(breath_files, tmp_path):
+    done = python(
+        "-X", "importtime", "-m", "slipwarp", "register", breath_files[0], huge(tmp_path / "a.nii.gz"), tmp_path
+    )
+    assert done.returncode == 1 and "beyond the limit" in done.stderr.splitlines()[-1]
+    assert " torch\n" not in done.stderr

@@ -62,6 +62,9 @@ def register(
         raise InputError(
             f"Expected FIXED MOVING OUT_DIR, but also got {unexpected[0]}. Put quotes around paths with spaces."
         )
+    from slipwarp.headers import refuse_oversized
+
+    refuse_oversized(fixed, moving, *filter(None, (fixed_mask, moving_mask, lung_mask, fixed_labels, moving_labels)))
     from slipwarp.pipeline import is_on, paths, save_and_report
     from slipwarp.result import check_folder
 

@@ -13,7 +13,7 @@ from monai.data import MetaTensor
 from monai.inferers import Inferer
 from torch import Tensor, nn
 
-from slipwarp.anatomy import kind_of, why_not_hounsfield
+from slipwarp.anatomy import in_hounsfield, kind_of, why_not_hounsfield
 from slipwarp.devices import moved
 from slipwarp.errors import InputError
 from slipwarp.geometry import Field, Grid, Image
@@ -134,6 +134,7 @@ class RegistrationInferer(Inferer):
         fixed_mask, moving_mask, lung_mask, fixed_labels, moving_labels = (
             moved(mask, device) for mask in (fixed_mask, moving_mask, lung_mask, fixed_labels, moving_labels)
         )
+        fixed, moving = in_hounsfield(fixed), in_hounsfield(moving)
         similarity = self._similarity_for(fixed, moving)
         seconds: dict[str, float] = {}
         timed = partial(_timed, seconds, device)

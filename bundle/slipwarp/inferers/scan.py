@@ -89,7 +89,10 @@ class Scan:
         body = Image(self.body.values * (allowed.rescaled(self.body.grid).values > 0.3), self.body.grid)
         if not body.values.any():
             raise InputError(f"Cannot use {allowed.name}: it covers none of the body in {image.name}.")
-        return replace(blanked, body=body, allowed=allowed, unmasked=self._cropped())
+        # Blanking encloses the air between the skin and the edge of a round view, which is no lung.
+        lungs = blanked.lungs and replace(blanked.lungs, values=blanked.lungs.values * self.body.values)
+        lungs = lungs if lungs is not None and lungs.values.any() else None
+        return replace(blanked, body=body, lungs=lungs, allowed=allowed, unmasked=self._cropped())
 
     def _cropped(self) -> "Scan":
         cropped = self.image.cropped(bounding_box(self.body, _MARGIN_MM, self.image.grid))
