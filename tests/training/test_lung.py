@@ -68,7 +68,7 @@ def test_the_papers_recipe_and_its_baselines_train_on_real_phase_pairs_without_t
     run.run()
     assert not run.samples[0]["truth_weight"].any()
     assert run.optimizer.param_groups[0]["lr"] == 1e-4
-    assert not any(torch.equal(old, new) for old, new in zip(before, run.network.parameters(), strict=True))
+    assert not any(torch.equal(old, new.cpu()) for old, new in zip(before, run.network.parameters(), strict=True))
 
 
 def test_central_slices_follow_the_scans_width():
