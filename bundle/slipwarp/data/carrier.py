@@ -1,10 +1,10 @@
 """Carries images and points from one scan to another, through a chain of results and fields."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from dataclasses import field as attribute
-from itertools import pairwise, product
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +12,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from slipwarp.data.images import is_path, read_transform
-from slipwarp.data.stored import RECORD, StoredResult, described, recorded_grid
+from slipwarp.data.stored import FILES, RECORD, ScanRecord, StoredResult, described, described_grid, recorded_grid
 from slipwarp.errors import InputError
 from slipwarp.geometry import Field, Grid, Image
 from slipwarp.geometry.field import Kind, transform_vectors
+from slipwarp.geometry.extent import contains, spread_points
 from slipwarp.headers import MOST_VOXELS
 
 INVERSE = "inverse:"
 """Before a path, it reverses that link of a chain."""
-
-ScanRecord = Mapping[str, Any]
-"""What is known of a scan: its `Image.source`, `shape` and `affine_lps_mm`. Empty for a bare field."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +49,7 @@ class Link:
         elif is_path(source) and path.name == RECORD:
             source = StoredResult.open(path.parent)
         if isinstance(source, StoredResult):
-            scans = source.source("fixed"), source.source("moving")
+            scans = source.source("fixed") or described_grid(source.field.grid), source.source("moving")
             return cls(source.field, str(source.folder), *scans, source.record.get("failure"))
         if hasattr(source, "estimate"):  # A `Result`, whose module lies above this one.
             return cls(source.field, "the result", described(source.fixed), described(source.moving), source.failure)
@@ -90,7 +88,7 @@ class Link:
     def doubt(self, scan: ScanRecord, name: str) -> str | None:
         """Why something called `name`, from this scan, seems not to belong on the source scan."""
         start, end = ("fixed", "moving") if self.inverse else ("moving", "fixed")
-        if _likeness(scan, self.target) > _likeness(scan, self.source):
+        if self.source and _likeness(scan, self.target) > _likeness(scan, self.source):
             return f"{name} matches the {end} scan of {self.name}, and is being carried from the {start} scan"
         frames = scan.get("frame_of_reference_uid"), self.source.get("frame_of_reference_uid")
         if all(frames) and frames[0] != frames[1]:
@@ -137,6 +135,25 @@ class Carrier:
         """The scan that things are carried to."""
         return self.links[-1].target
 
+    def with_scans(self, fixed: Image | None = None, moving: Image | None = None) -> "Carrier":
+        """Told the scans at the ends of a chain that runs from moving to fixed. Bare fields do not record them."""
+        links = list(self.links)
+        for end, scan, side in ((0, moving, "moving"), (-1, fixed, "fixed")):
+            if scan is not None:
+                own = "fixed" if (side == "fixed") != links[end].inverse else "moving"
+                known = recorded_grid(getattr(links[end], own))
+                if known and not same_voxels(known, scan.grid):
+                    raise InputError(f"Cannot use {scan.name}: it is not on the {own} scan's grid of {links[end].name}.")
+                record: dict[str, Any] = {own: described(scan)}
+                links[end] = replace(links[end], **record)
+        return Carrier(tuple(links))
+
+    def files(self) -> list[Path]:
+        """Those of the results, fields and scans, which no output may replace."""
+        paths = [Path(link.name).expanduser() for link in self.links]
+        scans = [Path(scan["path"]) for link in self.links for scan in (link.fixed, link.moving) if "path" in scan]
+        return [*paths, *(path / name for path in paths if path.is_dir() for name in FILES), *scans]
+
     def reversed(self) -> "Carrier":
         return Carrier(tuple(link.reversed() for link in reversed(self.links)))
 
@@ -154,8 +171,7 @@ class Carrier:
 
     def landing_grid(self, grid: Grid) -> Grid:
         """`grid`, shifted and resized by whole voxels so that it holds what it is carried to."""
-        indices = list(product(*(np.linspace(0, n - 1, min(n, 33)) for n in grid.shape)))
-        landed = np.round(grid.to_index(self.points(grid.to_world(indices))))
+        landed = np.round(grid.to_index(self.points(spread_points(grid))))
         shape = np.ptp(landed, axis=0) + 1
         if not shape.prod() <= MOST_VOXELS:
             raise InputError(f"Cannot use {self.links[-1].name}: it scatters the image too widely; name a grid.")
@@ -163,10 +179,16 @@ class Carrier:
 
     def points(self, points_mm: ArrayLike) -> np.ndarray:
         """(..., 3) points of the source scan, in the target scan. Both are in LPS mm."""
-        points = np.array(points_mm, np.float64)
+        return self.traced(np.array(points_mm, np.float64))[0]
+
+    def traced(self, points_mm: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `points`, and which of them leave some field's grid on the way, so that their motion is unknown."""
+        beyond = np.zeros(points_mm.shape[:-1], bool)
         for link in self.links:
-            points = link.points(points)
-        return points
+            before, points_mm = points_mm, link.points(points_mm)
+            if isinstance(link.transform, Field):
+                beyond |= ~contains(link.transform.grid, before if link.inverse else points_mm)
+        return points_mm, beyond
 
     def field(self, grid: Grid | None = None) -> Field:
         """The chain as one field on a grid in the target scan: target point + vector = source point."""
@@ -189,4 +211,10 @@ def _likeness(a: ScanRecord, b: ScanRecord) -> set[str]:
     """In which ways two records are known to describe one scan."""
     shared = {key for key in ("path", "series_uid", "frame_of_reference_uid") if a.get(key) and a[key] == b.get(key)}
     first, second = recorded_grid(a), recorded_grid(b)
-    return shared | ({"grid"} if first and second and first.axial().matches(second.axial()) else set())
+    return shared | ({"grid"} if first and second and same_voxels(first, second) else set())
+
+
+def same_voxels(a: Grid, b: Grid) -> bool:
+    """In any storage order, and to within what file formats round."""
+    a, b = a.axial(), b.axial()
+    return a.shape == b.shape and np.allclose(a.affine, b.affine, rtol=0, atol=0.01)

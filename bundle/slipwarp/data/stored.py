@@ -16,6 +16,8 @@ FORMAT_VERSION = 1
 FIELD, WARPED, RECORD = FILES = "field.nii.gz", "warped.nii.gz", "result.json"
 
 Side = Literal["fixed", "moving"]
+ScanRecord = Mapping[str, Any]
+"""What is known of a scan: its `Image.source`, `shape` and `affine_lps_mm`. It may be empty."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class StoredResult:
                 raise ValueError(f"it has no {RECORD}, so it is not a finished result")
         with naming(str(folder / RECORD)):
             record = json.loads((folder / RECORD).read_bytes())
+            if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
+                raise ValueError("it has no format_version, so slipwarp did not write it")
             if record["format_version"] > FORMAT_VERSION:
                 raise ValueError("a newer slipwarp wrote it; upgrade this one")
         return cls(folder, record)
@@ -52,8 +56,12 @@ class StoredResult:
 
 def described(scan: Image) -> dict[str, Any]:
     """A scan as `result.json` records it."""
-    return {**scan.source, "shape": scan.grid.shape, "affine_lps_mm": scan.grid.affine.tolist()}
+    return {**scan.source, **described_grid(scan.grid)}
 
 
-def recorded_grid(scan: Mapping[str, Any]) -> Grid | None:
+def described_grid(grid: Grid) -> dict[str, Any]:
+    return {"shape": grid.shape, "affine_lps_mm": grid.affine.tolist()}
+
+
+def recorded_grid(scan: ScanRecord) -> Grid | None:
     return Grid(scan["shape"], scan["affine_lps_mm"]) if "shape" in scan else None

@@ -2,10 +2,20 @@
 
 import numpy as np
 
-from slipwarp.geometry import Field, Image
+from slipwarp.geometry import Field, Grid, Image
+from slipwarp.geometry.extent import contains
 from slipwarp.geometry.resampling import values_at
 
 _MOST_POINTS = 100_000
+
+
+def sample_points(grid: Grid, body: Image | None = None) -> np.ndarray:
+    """Those of 100,000 random voxels that lie in `body`: (N, 3) in LPS mm, the same in any storage order."""
+    grid = grid.axial()
+    count = int(np.prod(grid.shape))
+    chosen = np.sort(np.random.default_rng(0).choice(count, min(count, _MOST_POINTS), replace=False))
+    points = grid.to_world(np.column_stack(np.unravel_index(chosen, grid.shape)))
+    return points if body is None else points[values_at(body.values[None], body.grid, points)[:, 0] > 0.5]
 
 
 def round_trip_mm(field: Field, points_mm: np.ndarray, backward: Field | None = None) -> np.ndarray:
@@ -21,15 +31,9 @@ def inverse_consistency(field: Field, backward: Field | None = None, body: Image
     With `backward`, a registration of the swapped scans, this is TG-132's inverse consistency, over the points that
     land on its grid. Without, it shows only where the field is not one to one. Empty if no point qualifies.
     """
-    grid = field.grid.axial()
-    count = int(np.prod(grid.shape))
-    chosen = np.sort(np.random.default_rng(0).choice(count, min(count, _MOST_POINTS), replace=False))
-    points = grid.to_world(np.column_stack(np.unravel_index(chosen, grid.shape)))
-    if body is not None:
-        points = points[values_at(body.values[None], body.grid, points)[:, 0] > 0.5]
+    points = sample_points(field.grid, body)
     if backward is not None:
-        landed = backward.grid.to_index(field.map_points(points))
-        points = points[((landed >= -0.5) & (landed <= np.array(backward.grid.shape) - 0.5)).all(1)]
+        points = points[contains(backward.grid, field.map_points(points))]
     if not len(points):
         return {}
     errors = round_trip_mm(field, points, backward)

@@ -1,54 +1,28 @@
 """Landmark tables: one point a row, as people, spreadsheets and public datasets write them."""
 
 import csv
-import os
+import io
 import re
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 
-from slipwarp.data.images import naming
-from slipwarp.geometry import Grid
+from slipwarp.data.points.listing import DECIMALS, Listing
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9],\d{3}")
 _AXES = {"xyz": "", "lps": "lps", "ras": "ras", "ijk": "voxel"}
-_VOXEL_WORDS = {"voxel", "voxels", "vox", "vx", "pixel", "pixels", "px", "index", "indices", "idx", "ijk"}
-_OTHER_FRAMES = {"cm", "m", "um", "µm", "inch", "inches", "lpi", "las", "lai", "rai", "rps", "rpi", "iec"}
 _FRAME_COLUMNS = {"frame", "space", "system", "unit", "units"}
+_LABEL_COLUMNS = {"label", "name", "landmark"}
 
 Row = tuple[int, list[str]]
 """A line's number and its cells."""
 
 
-def read_points(path: str | os.PathLike[str], grid: Grid | None = None, first_index: int = 0) -> np.ndarray:
-    """(N, 3) in LPS mm. The table holds LPS mm or, with `grid`, its voxel indices counted from `first_index`."""
-    with naming(str(path)):
-        points, _, words = _read_table(Path(path))
-        if other := words & _OTHER_FRAMES:
-            raise ValueError(f"it says '{min(other)}'; give the points in LPS or RAS millimetres")
-        if grid is not None:
-            if stated := words & {"mm", "lps", "ras"}:
-                raise ValueError(f"it says '{min(stated)}', and this dataset's points are voxel indices")
-            return grid.to_world(points - first_index)
-        if stated := words & _VOXEL_WORDS:
-            raise ValueError(f"it says '{min(stated)}'; convert the voxel indices to LPS millimetres")
-        if {"lps", "ras"} <= words:
-            raise ValueError("it says both LPS and RAS; leave the one that is true")
-        return points * [-1, -1, 1] if "ras" in words else points
-
-
-def read_wall(path: str | os.PathLike[str]) -> np.ndarray | None:
-    """(N,) booleans: which rows say "wall" in a further column. None if there is no such column."""
-    with naming(str(path)):
-        notes = _read_table(Path(path))[1]
-    return np.array(["wall" in map(str.lower, cells) for cells in notes]) if any(map(any, notes)) else None
-
-
-def _read_table(path: Path) -> tuple[np.ndarray, list[list[str]], set[str]]:
-    """The coordinates as written, each row's other cells, and the words that may state a frame or unit."""
-    lines = path.read_text(encoding="utf-8-sig").replace("\N{MINUS SIGN}", "-").splitlines()
-    rows, first = _split(lines)
+def parse_table(text: str) -> Listing:
+    """Any table of points, elastix's included."""
+    lines = text.replace("\N{MINUS SIGN}", "-").splitlines()
+    rows, first, separator = _split(lines)
     for start in reversed(range(first)):
         if header := _header(*rows[start], lines[rows[start][0] - 1]):
             names, columns, words = header
@@ -63,25 +37,60 @@ def _read_table(path: Path) -> tuple[np.ndarray, list[list[str]], set[str]]:
     for line, _ in titles:
         title = re.sub(r"(?i)(voxel|pixel) (size|spacing).*", "", lines[line - 1])
         words |= {"ras"} if re.search(r"CoordinateSystem *= *0", title) else _words(title) - {"m"}  # Slicer's old RAS.
+    words |= _elastix_words(titles, len(body), separator)
     stating = [i for i, name in enumerate(names) if _words(name) & _FRAME_COLUMNS]
     words |= {word for _, cells in body for i in stating if i < len(cells) for word in _words(cells[i])}
     notes = [[cell for i, cell in enumerate(cells) if i not in columns] for _, cells in body]
-    return _coordinates(body, columns, len(names) or len(rows[first][1])), notes, words
+    coordinates = coordinates_of(body, columns, len(names) or len(rows[first][1]))
+    named = next((i for i, name in enumerate(names) if i not in columns and _words(name) & _LABEL_COLUMNS), None)
+    labels = ["" if named is None else "".join(cells[named : named + 1]) for _, cells in body]
+    return Listing(coordinates, words, notes, labels, partial(rewritten, text, separator, body, columns), bool(names))
 
 
-def _split(lines: list[str]) -> tuple[list[Row], int]:
-    """The rows that are not blank, and the first to hold three numbers, by the separator that gives most such rows."""
+def rewritten(text: str, separator: str, body: list[Row], columns: list[int], coordinates: np.ndarray) -> str:
+    """The table with other coordinates. Its other lines and cells, line ends and decimal mark stay."""
+    lines, written = text.splitlines(keepends=True), "".join(cells[i] for _, cells in body for i in columns)
+    mark = "," if "," in written or (separator == ";" and "." not in written) else "."
+    for (number, _), point in zip(body, coordinates, strict=True):
+        if np.isnan(point).any():
+            continue
+        whole = lines[number - 1]
+        line, stream = whole.splitlines()[0], io.StringIO()
+        cells = _cells(line, separator)
+        for column, value in zip(columns, point, strict=True):
+            cells[column] = f"{value:z.{DECIMALS}f}".replace(".", mark)
+        csv.writer(stream, delimiter=separator, lineterminator=whole[len(line) :]).writerow(cells)
+        lines[number - 1] = stream.getvalue()
+    return "".join(lines)
+
+
+def _elastix_words(titles: list[Row], count: int, separator: str) -> set[str]:
+    """elastix puts the count above the points, and above that "point", or "index", which is its default."""
+    *keyword, stated = [" ".join(cells).strip().lower() for _, cells in titles] or [""]
+    if not stated.isdecimal() or keyword not in ([], ["point"], ["index"]) or separator in ",;":
+        return set()
+    if int(stated) != count:
+        raise ValueError(f"line {titles[-1][0]} promises {stated} points, and {count} follow")
+    return {"lps"} if keyword == ["point"] else {"index", "index0"}
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        line = re.sub(r" (?=[(\[])", "", " ".join(line.split()))  # In a table of spaces, "x (mm)" is one cell.
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+
+
+def _split(lines: list[str]) -> tuple[list[Row], int, str]:
+    """The rows that are not blank, the first to hold three numbers, and the separator that gives most such rows."""
     tables = []
     for separator in "\t;, ":
-        # In a table of spaces, "x (mm)" is one cell.
-        spaced = [re.sub(r" (?=[(\[])", "", " ".join(line.split())) for line in lines] if separator == " " else lines
-        cells = (next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for line in spaced)
+        cells = (_cells(line, separator) for line in lines)
         rows = [(n, [cell.strip() for cell in row]) for n, row in enumerate(cells, 1) if "".join(row).strip()]
-        tables.append((rows, [i for i, (_, row) in enumerate(rows) if len(_numeric(row)) >= 3]))
-    rows, full = max(tables, key=lambda table: len(table[1]))
+        tables.append((rows, [i for i, (_, row) in enumerate(rows) if len(_numeric(row)) >= 3], separator))
+    rows, full, separator = max(tables, key=lambda table: len(table[1]))
     if not full:
         raise ValueError("no line holds three numbers, and x, y and z are needed for each point")
-    return rows, full[0]
+    return rows, full[0], separator
 
 
 def _numeric(cells: list[str]) -> list[int]:
@@ -125,7 +134,7 @@ def _unnamed_columns(titles: list[Row], body: list[Row]) -> list[int]:
     return columns
 
 
-def _coordinates(body: list[Row], columns: list[int], width: int) -> np.ndarray:
+def coordinates_of(body: list[Row], columns: list[int], width: int) -> np.ndarray:
     found = []
     for line, cells in body:
         if _numeric(cells[width:]):
