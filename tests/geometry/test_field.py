@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+import SimpleITK as sitk
 import torch
 from hypothesis import given
+from hypothesis import strategies as st
 from monai.networks.blocks import Warp
 from numpy.testing import assert_allclose
 from tests.grids import (
@@ -12,16 +14,19 @@ from tests.grids import (
     centred,
     constant_field,
     field_of,
+    from_sitk,
     grids,
     image_of,
     restored,
     rotation,
     storages,
     texture,
+    to_sitk,
     triples,
     waves,
 )
 
+from slipwarp.data import read_field, write_field
 from slipwarp.geometry import RAS_TO_LPS, Field, Grid, Image
 
 LINE = Grid.regular((41, 3, 3), 2.0)
@@ -157,3 +162,56 @@ def test_the_jacobian_of_a_curved_field_is_the_same_in_any_storage_order(storage
     field = field_of(waves, OBLIQUE.reindexed((17, 33, 18)))
     found, expected = restored(field, storage), restored(Image(field.jacobian_determinant(), field.grid), storage)
     assert_same(Image(found.jacobian_determinant(), found.grid), expected)
+
+
+@given(grids, storages, st.integers(0, 999))
+def test_composing_any_gentle_field_with_its_inverse_gives_the_identity(grid, storage, seed):
+    noise = np.random.default_rng(seed).uniform(-0.12, 0.12, (*grid.shape, 3)) @ grid.voxel_edges_mm.T
+    field = restored(field_of(lambda _: noise + SHIFT, grid), storage)
+    assert_same(field.compose(field, inverse=True), constant_field(0.0, field.grid), 0.02)
+    assert_same(field.invert(WIDE).compose(field), constant_field(0.0, WIDE), 0.01)
+
+
+@pytest.mark.parametrize("slip_mm", [8, 25])
+def test_the_inverse_finds_the_right_side_of_a_slanted_sliding_surface(slip_mm):
+    grid, (normal, along, _) = centred((40, 36, 44), (1, 1.2, 2), 0), rotation(20, 30, 40).T
+    field = field_of(lambda p: np.sign(p @ normal)[..., None] * along * slip_mm / 2, grid)
+    clear = np.abs(grid.points_mm() @ normal) > 2
+    assert field.compose(field, inverse=True).vectors_mm[:, clear].abs().max() < 0.01
+    points = grid.points_mm()[clear]
+    assert_allclose(field.map_points(field.map_points(points), inverse=True), points, atol=0.01)
+
+
+def test_a_gap_is_bridged():
+    field = field_of(lambda p: 10 * (p[..., :1] > 41) * [1, 0, 0], LINE)
+    found = field.map_points([[x, 2, 2] for x in (38, 43, 46, 49, 54)], inverse=True)
+    assert_allclose(found[:, 0], [38, 40.5, 41, 41.5, 44], atol=0.01)
+
+
+@given(grids, storages, st.sampled_from([".nii", ".nii.gz", ".mha", ".mhd", ".nrrd"]))
+def test_a_field_survives_writing_and_reading(tmp_path_factory, grid, storage, suffix):
+    field, path = restored(field_of(waves, grid), storage), tmp_path_factory.mktemp("field") / f"field{suffix}"
+    write_field(field, path)
+    assert_same(read_field(path), field, 0)
+
+
+def test_smooth_labels_are_itks_and_nearer_the_true_shape_than_the_nearest_voxels():
+    def shells(points):
+        return np.digitize(np.linalg.norm(points - (10, 20, 30), axis=-1), [9, 17, 25]) * 7.0
+
+    fine, labels = centred((40, 40, 40), 0.9), image_of(shells, WIDE)
+    field = field_of(waves, fine)
+    truth, smooth = shells(field.map_points(fine.points_mm())), field.warp_labels(labels).values.numpy()
+    assert np.mean(smooth != truth) < 0.75 * np.mean(field.warp(labels, "labels").values.numpy() != truth)
+    transform = sitk.DisplacementFieldTransform(to_sitk(field))
+    expected = sitk.Resample(to_sitk(labels), to_sitk(image_of(shells, fine)), transform, sitk.sitkLabelLinear)
+    assert np.mean(smooth != from_sitk(expected).values.numpy()) < 0.002
+
+
+@pytest.mark.parametrize("part", [np.s_[5, 5, 5], np.s_[5, 5, 2:8], np.s_[3:7, 3:7, 3:7]])
+def test_smooth_labels_keep_a_point_and_a_line_and_do_not_grow_on_a_tie(part):
+    mask = torch.zeros(OBLIQUE.shape, dtype=torch.bool)
+    mask[part] = True
+    shift = (0.5, 0, 0) if mask.sum() > 10 else (0.4, 0.4, 0.4)
+    warped = constant_field(OBLIQUE.voxel_edges_mm @ shift, OBLIQUE).warp_labels(Image(mask, OBLIQUE)).values
+    assert warped.dtype == torch.bool and warped.sum() == mask.sum()

@@ -86,19 +86,27 @@ class ImageJob:
             raise InputError(f"Cannot use {image.name}: {doubt}. Add or drop --inverse, or add --force.")
         # Either box may be too small for the other's points to hit it.
         pulled = self.carrier.field(grid).map_points(spread_points(grid))
-        if not (contains(image.grid, pulled).any() or contains(grid, self.carrier.points(spread_points(image.grid))).any()):
-            raise InputError(f"Cannot use {image.name}: it lands wholly outside the output grid. Check its origin and --inverse.")
+        if not (
+            contains(image.grid, pulled).any() or contains(grid, self.carrier.points(spread_points(image.grid))).any()
+        ):
+            raise InputError(
+                f"Cannot use {image.name}: it lands wholly outside the output grid. Check its origin and --inverse."
+            )
 
 
 def _check_fits(fill: float, labels: Image) -> None:
     dtype = labels.values.dtype
     limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     if fill % 1 or not limits.min <= fill <= limits.max:
-        raise InputError(f"Cannot fill {labels.name} with {fill:g}: it holds whole numbers from {limits.min} to {limits.max}.")
+        raise InputError(
+            f"Cannot fill {labels.name} with {fill:g}: it holds whole numbers from {limits.min} to {limits.max}."
+        )
 
 
 def _lost_labels(before: Image, after: Image) -> list[str]:
-    lost = [f"{value:.0f}" for value in np.setdiff1d(distinct_values(before.values), distinct_values(after.values)) if value]
+    lost = [
+        f"{value:.0f}" for value in np.setdiff1d(distinct_values(before.values), distinct_values(after.values)) if value
+    ]
     listed = ", ".join(lost[:_MOST_NAMED]) + f" and {len(lost) - _MOST_NAMED} more" * (len(lost) > _MOST_NAMED)
     return [f"Labels that fall outside the output grid or between its voxels: {listed}."] if lost else []
 

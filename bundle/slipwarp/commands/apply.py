@@ -12,6 +12,7 @@ from slipwarp.errors import InputError
 @SetParseFn(DefaultParseValue, "inverse", "force", "fill", "spacing_mm", "scale")
 @SetParseFn(str)  # Otherwise fire reads paths such as 001 or 1e3 as numbers.
 def apply(
+    result: str,
     *paths: str,
     inverse: bool = False,
     kind: str = "",
@@ -33,8 +34,8 @@ def apply(
     slipwarp apply RESULT [then RESULT ...] INPUT [INPUT ...] OUTPUT
 
     Args:
-        paths: RESULT is a folder that `slipwarp register` wrote, or an ITK field or transform; inverse:RESULT
-            reverses it. Several inputs, or a folder of masks, need a folder as OUTPUT; RTDOSE files are summed.
+        result: A folder that `slipwarp register` wrote, or an ITK field or transform. inverse:RESULT reverses it.
+        paths: Several inputs, or a folder of masks, need a folder as OUTPUT. RTDOSE files are summed.
         inverse: Carry from the fixed scan to the moving scan.
         kind: ct, labels, dose, pet or other. By default the values tell.
         fill: For voxels that the input does not cover. By default air for CT, and else 0.
@@ -54,7 +55,7 @@ def apply(
         raise InputError(f"There is no option --{next(iter(unknown))}; see slipwarp apply --help.")
     if not isinstance(inverse, bool) or not isinstance(force, bool):
         raise InputError("--inverse and --force take no value; put them after the paths.")
-    chain, *files = split_chains(paths) or [[]]
+    chain, *files = split_chains([result, *paths])
     if len(files) < 2 or max(map(len, files)) > 1:
         raise InputError("Expected RESULT [then RESULT ...] INPUT [INPUT ...] OUTPUT.")
     *inputs, output = (file for (file,) in files)

@@ -14,7 +14,8 @@ from slipwarp.errors import InputError
 @SetParseFn(DefaultParseValue, "force", "label_values")
 @SetParseFn(str)  # Otherwise fire reads paths such as 001 or 1e3 as numbers.
 def evaluate(
-    *results: str,
+    result: str,
+    *others: str,
     fixed: str = "",
     moving: str = "",
     fixed_points: str = "",
@@ -32,8 +33,8 @@ def evaluate(
     """Measure landmark error, Dice, surface distances, the Jacobian, inverse consistency and slip at the pleura.
 
     Args:
-        results: Folders that `slipwarp register` wrote, or any tool's ITK fields, of one pair of scans. Each gets a
-            column. AFFINE then FIELD is one chain.
+        result: A folder that `slipwarp register` wrote, or any tool's ITK field. AFFINE then FIELD is one chain.
+        others: Further registrations of the same scans, to show beside it.
         fixed: The fixed scan, which gives the body and the lungs. A result finds its own.
         moving: The moving scan, for its grid. A result records that.
         fixed_points: The fixed scan's landmarks.
@@ -52,9 +53,10 @@ def evaluate(
         raise InputError(f"There is no option --{next(iter(unknown))}; see slipwarp evaluate --help.")
     if not isinstance(force, bool):
         raise InputError("--force takes no value; put it after the paths.")
+    results = [result, *others]
     chains = {f" {THEN} ".join(chain): chain for chain in split_chains(results)}
-    if not chains or (backward and len(chains) > 1):
-        raise InputError("Expected one or more results or fields, and with --backward only one.")
+    if backward and len(chains) > 1:
+        raise InputError("--backward is the way back of one registration; give only that one.")
     target = Path(output).expanduser()
     if output and target.suffix.lower() not in (".json", ".csv"):
         raise InputError(f"Cannot write {output}: end its name in .json or .csv.")

@@ -15,8 +15,8 @@ from slipwarp.data.images import is_path, read_transform
 from slipwarp.data.stored import FILES, RECORD, ScanRecord, StoredResult, described, described_grid, recorded_grid
 from slipwarp.errors import InputError
 from slipwarp.geometry import Field, Grid, Image
-from slipwarp.geometry.field import Kind, transform_vectors
 from slipwarp.geometry.extent import contains, spread_points
+from slipwarp.geometry.field import Kind, transform_vectors
 from slipwarp.headers import MOST_VOXELS
 
 INVERSE = "inverse:"
@@ -143,7 +143,9 @@ class Carrier:
                 own = "fixed" if (side == "fixed") != links[end].inverse else "moving"
                 known = recorded_grid(getattr(links[end], own))
                 if known and not same_voxels(known, scan.grid):
-                    raise InputError(f"Cannot use {scan.name}: it is not on the {own} scan's grid of {links[end].name}.")
+                    raise InputError(
+                        f"Cannot use {scan.name}: it is not on the {own} scan's grid of {links[end].name}."
+                    )
                 record: dict[str, Any] = {own: described(scan)}
                 links[end] = replace(links[end], **record)
         return Carrier(tuple(links))

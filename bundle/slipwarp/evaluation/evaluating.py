@@ -17,6 +17,7 @@ from slipwarp.data.labels import LabelValues
 from slipwarp.data.points import FRAMES, Landmarks
 from slipwarp.data.stored import ScanRecord, StoredResult, described, recorded_grid
 from slipwarp.errors import InputError
+from slipwarp.evaluation.plausibility import field_figures
 from slipwarp.evaluation.landmarks import compare_landmarks
 from slipwarp.evaluation.structures import structure_figures
 from slipwarp.geometry import AIR_HU, Field, Grid, Image
@@ -25,7 +26,6 @@ from slipwarp.metrics import jacobian_figures
 from slipwarp.metrics.consistency import inverse_consistency, sample_points
 from slipwarp.metrics.pleura import slip_at_pleura
 
-_MASK_SPACING_MM = 3.0
 
 
 @dataclass(frozen=True)
@@ -74,13 +74,20 @@ def evaluate(
     if (frame and fixed_points is None) or ((organs or label_values) and fixed_labels is None):
         raise InputError("--frame needs landmark files, and --organs and --label_values need label maps.")
     carrier, notes = _opened(result, force)
-    scan = read_image(fixed, "scan") if fixed is not None else getattr(result, "fixed", None) or _recorded_scan(carrier.target)
+    scan = (
+        read_image(fixed, "scan")
+        if fixed is not None
+        else getattr(result, "fixed", None) or _recorded_scan(carrier.target)
+    )
     carrier = carrier.with_scans(scan, None if moving is None else read_image(moving, "scan"))
     field = carrier.field(_own_grid(carrier, scan))
     figures: dict[str, float] = {}
 
     if fixed_points is not None and moving_points is not None:
-        files = Landmarks.read(fixed_points, frame, carrier.target), Landmarks.read(moving_points, frame, carrier.source)
+        files = (
+            Landmarks.read(fixed_points, frame, carrier.target),
+            Landmarks.read(moving_points, frame, carrier.source),
+        )
         figures, remarks = compare_landmarks(field, *files, carrier.source, force)
         notes += [*dict.fromkeys(f"Landmarks were read as {FRAMES[file.frame]}." for file in files), *remarks]
     if fixed_labels is not None:
@@ -90,7 +97,7 @@ def evaluate(
     back = None if backward is None else _way_back(carrier, backward, force)
     if scan is None:
         notes.append("Without --fixed, the field's figures cover its whole grid, not the body, and slip is left out.")
-    return Evaluation(figures | _field_figures(field, scan, recorded_grid(carrier.source), back), notes)
+    return Evaluation(figures | field_figures(field, scan, recorded_grid(carrier.source), back), notes)
 
 
 def compare(results: Mapping[str, Any], **options: Any) -> dict[str, Evaluation]:
@@ -159,34 +166,3 @@ def _flattened(structures: dict[str, dict[str, float]]) -> dict[str, float]:
             figures[pattern.format("mean")] = float(np.mean(list(values.values())))
         figures |= {pattern.format(name): float(value) for name, value in values.items()}
     return {"dice_before": float(np.mean([own["dice_before"] for own in structures.values()]))} | figures
-
-
-def _field_figures(field: Field, scan: Image | None, moving: Grid | None, back: Field | None) -> dict[str, float]:
-    """Those that need no ground truth."""
-    lungs = None
-    if scan is None:
-        box = field.grid.axial().resized((1, 1, 1))
-        scan, body = Image(torch.zeros(1).expand(field.grid.shape), field.grid), Image(torch.ones(1, 1, 1), box)
-        figures = jacobian_figures(field, scan, body, None)
-    else:
-        body, lungs = _masks(scan)
-        on_scan = field if field.grid.matches(scan.grid) else field.resampled(scan.grid)
-        figures = jacobian_figures(on_scan, scan, body, lungs)
-    if moving is not None and len(points := sample_points(field.grid, body)):
-        figures["out_of_view_pct"] = 100 * float(np.mean(~contains(moving, field.map_points(points))))
-    figures |= inverse_consistency(field, None, body)
-    if back is not None:
-        figures |= inverse_consistency(field, back, body)
-    return figures | (slip_at_pleura(field, lungs).figures() if lungs else {})
-
-
-def _masks(scan: Image) -> tuple[Image, Image | None]:
-    """The body and any lungs."""
-    small, is_ct = scan.axial(), kind_of(scan) == "ct"
-    if is_ct:  # Padding and metal would spread when averaged.
-        small = replace(small, values=small.values.clamp(int(AIR_HU), 1000))
-    small = small.coarsened(_MASK_SPACING_MM)
-    body, lungs = body_and_lungs(small) if is_ct else (foreground(small), None)
-    if not body.any():
-        raise InputError(f"Cannot use {scan.name}: it shows only air.")
-    return Image(body.float(), small.grid), Image(lungs.float(), small.grid) if lungs is not None and lungs.any() else None

@@ -20,7 +20,9 @@ def landmark_figures(
 ) -> dict[str, float]:
     """The errors' count, mean, spread and maximum, for a field on the fixed scan's grid."""
     scans = described_grid(field.grid), described_grid(moving_grid) if moving_grid else {}
-    fixed, moving = (Landmarks.read(path, frame, scan) for path, scan in zip((fixed_points, moving_points), scans, strict=True))
+    fixed, moving = (
+        Landmarks.read(path, frame, scan) for path, scan in zip((fixed_points, moving_points), scans, strict=True)
+    )
     return compare_landmarks(field, fixed, moving, scans[1])[0]
 
 
@@ -35,7 +37,9 @@ def compare_landmarks(
                 raise InputError(f"Cannot use {landmarks.path}: {clause}. Check --frame, or add --force.")
             notes.append(f"In {landmarks.path}, {clause}.")
     if not both.all():
-        notes.append(f"{np.count_nonzero(~both)} of the {len(both)} points are not placed in both files, and are left out.")
+        notes.append(
+            f"{np.count_nonzero(~both)} of the {len(both)} points are not placed in both files, and are left out."
+        )
     start, end = fixed.points_mm[both], moving.points_mm[both]
     errors = landmark_errors_mm(field, start, end)
     figures = {

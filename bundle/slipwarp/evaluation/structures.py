@@ -8,7 +8,7 @@ import torch
 from slipwarp.anatomy.content import as_labels, distinct_values
 from slipwarp.data import ImageSource, read_image
 from slipwarp.data.images import naming, path_of
-from slipwarp.data.labels import LabelValues, _header_names, given_names, read_labels
+from slipwarp.data.labels import LabelValues, given_names, header_names, read_labels
 from slipwarp.data.layouts.files import is_volume, stem, visible
 from slipwarp.errors import InputError
 from slipwarp.geometry import Field, Image
@@ -104,7 +104,7 @@ def _read_whole_numbers(source: ImageSource) -> Image:
 def _names(source: ImageSource) -> dict[int, str]:
     path: Path | None = path_of(source)
     with naming(str(path)):
-        return {value: name for value, name in _header_names(path) if value and name} if path else {}
+        return {value: name for value, name in header_names(path) if value and name} if path else {}
 
 
 def _name(source: ImageSource) -> str:

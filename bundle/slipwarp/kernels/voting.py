@@ -8,7 +8,8 @@ from numba import prange
 from slipwarp.kernels.compilation import compiled, kernel
 
 Array = np.ndarray
-_NUDGE = 1e-4  # Settles ties to one side, as rounding does. Settling them by label would grow or shrink it.
+_NUDGE = 1e-4  # Voxels. It keeps rounding in the header from deciding which of two is nearer.
+_HEAD_START = 1e-3  # The nearest voxel wins a tie. Settling ties by label would grow or shrink it.
 
 
 @kernel
@@ -59,7 +60,7 @@ def _vote_plane(labels: Array, vectors: Array, matrix: Array, i: int, out: Array
             weights[n] *= (1 - abs(b + (n >> 1 & 1) - at[1])) * (1 - abs(c + (n & 1) - at[2]))
         most = 0.0
         for n in range(8):
-            total = 0.0
+            total = _HEAD_START if corners[n] == nearest else 0.0
             for m in range(8):
                 total += weights[m] if corners[m] == corners[n] else 0.0
             if total > most:

@@ -42,7 +42,9 @@ class Landmarks:
     has_byte_order_mark: bool
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str], frame: str | None = None, scan: ScanRecord | None = None) -> "Landmarks":
+    def read(
+        cls, path: str | os.PathLike[str], frame: str | None = None, scan: ScanRecord | None = None
+    ) -> "Landmarks":
         """`frame` is one of `FRAMES`, for a file that states none. Voxel indices are those of `scan`."""
         if frame is not None and (frame := str(frame).lower()) not in FRAMES:
             raise InputError(f"Cannot use the frame {frame!r}: choose from {', '.join(FRAMES)}.")

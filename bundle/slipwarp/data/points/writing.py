@@ -18,7 +18,9 @@ def check_output(source: Path, output: Path) -> None:
     own, wanted = source.suffix.lower(), output.suffix.lower()
     both_tables = wanted in SUFFIXES and not {own, wanted} & {".fcsv", ".json"}
     if wanted not in (own, ".csv", ".json") and not both_tables:
-        raise InputError(f"Cannot write {output}: for landmarks, end its name like the input's, in .csv or in .mrk.json.")
+        raise InputError(
+            f"Cannot write {output}: for landmarks, end its name like the input's, in .csv or in .mrk.json."
+        )
 
 
 def write_landmarks(landmarks: Landmarks, points_mm: np.ndarray, output: Path, scan: ScanRecord) -> str:
