@@ -185,8 +185,6 @@ def test_the_figures_agree_with_the_independent_scorer(real_data, cases, index):
     found = evaluate(
         "field.nii", organs=case.get("organs", ORGANS) if "fixed_labels" in case else None, **files
     ).figures
-    print({key: (found[key], expected[key]) for key in found.keys() & expected.keys()})
     for key in expected.keys() - {"dice_lung_air", "dice_ribs", "dice_bone"}:
-        assert found[key] == pytest.approx(expected[key], **{"rel": 0.05} if key.endswith("pct") else {"abs": 0.01}), (
-            key
-        )
+        tolerance = 0.03 * expected[key] if key.endswith("pct") else 0.001
+        assert found[key] == pytest.approx(expected[key], abs=tolerance), key

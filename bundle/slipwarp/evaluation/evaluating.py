@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from slipwarp.anatomy import body_and_lungs, foreground, kind_of
 from slipwarp.data import ImageSource, read_image
 from slipwarp.data.carrier import Carrier, same_voxels
 from slipwarp.data.images import path_of
@@ -17,15 +15,10 @@ from slipwarp.data.labels import LabelValues
 from slipwarp.data.points import FRAMES, Landmarks
 from slipwarp.data.stored import ScanRecord, StoredResult, described, recorded_grid
 from slipwarp.errors import InputError
-from slipwarp.evaluation.plausibility import field_figures
 from slipwarp.evaluation.landmarks import compare_landmarks
+from slipwarp.evaluation.plausibility import field_figures
 from slipwarp.evaluation.structures import structure_figures
-from slipwarp.geometry import AIR_HU, Field, Grid, Image
-from slipwarp.geometry.extent import contains
-from slipwarp.metrics import jacobian_figures
-from slipwarp.metrics.consistency import inverse_consistency, sample_points
-from slipwarp.metrics.pleura import slip_at_pleura
-
+from slipwarp.geometry import Field, Grid, Image
 
 
 @dataclass(frozen=True)

@@ -27,14 +27,15 @@ def landmark_figures(
 
 
 def compare_landmarks(
-    field: Field, fixed: Landmarks, moving: Landmarks, moving_scan: ScanRecord, force: bool = False
+    field: Field, fixed: Landmarks, moving: Landmarks, moving_scan: ScanRecord, force: bool | None = None
 ) -> tuple[dict[str, float], list[str]]:
-    """Also notes to show. Points outside a scan are refused, or with `force` counted and named."""
+    """Also notes to show. Points outside a scan are refused, or with `force` named. None is for callers that lack it."""
     both, grid, notes = paired(fixed, moving), recorded_grid(moving_scan), []
     for landmarks, where, box in ((fixed, "the fixed scan's field", field.grid), (moving, "the moving scan", grid)):
         if clause := outside(landmarks, where, box):
             if not force:
-                raise InputError(f"Cannot use {landmarks.path}: {clause}. Check --frame, or add --force.")
+                way_out = "Check --frame" + ", or add --force" * (force is not None)
+                raise InputError(f"Cannot use {landmarks.path}: {clause}. {way_out}.")
             notes.append(f"In {landmarks.path}, {clause}.")
     if not both.all():
         notes.append(

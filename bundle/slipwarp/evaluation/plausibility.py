@@ -43,7 +43,9 @@ def _masks(scan: Image) -> tuple[Image, Image | None]:
     if kind_of(scan) == "ct":
         # Padding and metal would spread when averaged.
         slices = replace(slices, values=slices.values.clamp(int(AIR_HU), _DENSEST_HU)).coarsened(_BODY_SPACING_MM)
-        body = torch.from_numpy(np.stack([ndimage.binary_fill_holes(s) for s in (slices.values > TISSUE_HU).cpu().numpy()]))
+        body = torch.from_numpy(
+            np.stack([ndimage.binary_fill_holes(s) for s in (slices.values > TISSUE_HU).cpu().numpy()])
+        )
         small = slices.coarsened(_LUNG_SPACING_MM)
         lungs = Image(body_and_lungs(small)[1].float().cpu(), small.grid)
     else:
