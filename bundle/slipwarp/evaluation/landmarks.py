@@ -29,7 +29,7 @@ def landmark_figures(
 def compare_landmarks(
     field: Field, fixed: Landmarks, moving: Landmarks, moving_scan: ScanRecord, force: bool | None = None
 ) -> tuple[dict[str, float], list[str]]:
-    """Also notes to show. Points outside a scan are refused, or with `force` named. None is for callers that lack it."""
+    """Also notes to show. Points outside a scan are refused, or with `force` named. None: the caller has none."""
     both, grid, notes = paired(fixed, moving), recorded_grid(moving_scan), []
     for landmarks, where, box in ((fixed, "the fixed scan's field", field.grid), (moving, "the moving scan", grid)):
         if clause := outside(landmarks, where, box):
