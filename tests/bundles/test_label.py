@@ -229,6 +229,15 @@ def test_fine_tuning_never_starts_from_other_weights_or_bad_options(server, app,
     wait_until(lambda: message in (app / "log").read_text())
 
 
+@pytest.mark.parametrize(
+    "params",
+    [{"max_epochs": "$1 + 1"}, {"preset": "%other.json"}, {"moving": {"_target_": "dict"}}, {"run_id": "inferer"}],
+)
+def test_a_request_to_train_is_never_read_as_config(server, params):
+    response = server("POST", f"train/{NAMES['lung']}", json=params)
+    assert response.status_code == 400 and "plain values only" in response.json()["detail"]
+
+
 @pytest.mark.parametrize(("model", "params"), [("lung", {"val_split": 0.5, "run_id": ""}), ("body", {})])
 def test_fine_tuning_starts_from_the_shipped_weights_keeps_them_and_is_served(server, app, model, params):
     status, log = train(server, model, max_epochs=1, **params)
