@@ -107,6 +107,11 @@ def test_a_tumour_on_the_wall_slides_with_its_lung(pair, clean, lungs):
     assert (result.field.vectors_mm - pair.truth.vectors_mm).norm(dim=0)[moved].median() < 1.5
 
 
+def test_a_tumour_within_the_lung_is_part_of_it(pair):
+    tumour = torch.hypot(torch.hypot(LEFT + 70, BACK), UP - 30) < 18
+    assert body_and_lungs(painted(pair.fixed, tumour, 35.0))[1][tumour].all()
+
+
 def test_neither_a_cushion_nor_the_air_between_arm_and_couch_is_part_of_the_patient(pair):
     body, lungs = body_and_lungs(on_couch(pair.fixed))
     assert not body[BACK > 125].any() and body[(BACK > 60) & (LEFT.abs() > 160)].sum() == 0

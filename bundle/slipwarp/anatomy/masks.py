@@ -94,8 +94,14 @@ def _lungs(ct: Image, dark: Tensor, enclosed: Tensor, denser: Tensor) -> Tensor:
     if large.any():
         air = _chosen(large & (sizes > 0.15 * sizes[large].max()), labels)
         filled = air | (blur(blur(air, _VESSEL_MM / spacing_mm) > 0.15, _VESSEL_MM / spacing_mm) > 0.9)
-        lungs[box] = filled | wall_masses(ct.cropped(box), filled)
+        lungs[box] = _without_holes(filled | wall_masses(ct.cropped(box), filled))
     return lungs
+
+
+def _without_holes(mask: Tensor) -> Tensor:
+    """As `binary_fill_holes`, which takes many times as long."""
+    labels = ndimage.label(np.pad(~mask.numpy(), 1, constant_values=True))[0]
+    return torch.from_numpy(labels[1:-1, 1:-1, 1:-1] != labels[0, 0, 0])
 
 
 def _cavities(denser: Tensor, solid: Tensor, view: np.ndarray | None) -> tuple[Tensor, Tensor]:

@@ -47,8 +47,18 @@ def wall_masses(ct: Image, lungs: Tensor) -> Tensor:
         near = ndimage.binary_dilation(mass)
         face = ndimage.binary_dilation(near) & ~near & (depth > 6)
         if mass.sum() > least_voxels and air[box][face].mean() > _LEAST_LUNG_AROUND:  # A wedge of the heart is not.
-            masses[box] |= mass
+            masses[slices] |= _with_overhang(mass, near, air[slices], pixels)
     return torch.from_numpy(masses)
+
+
+def _with_overhang(mass: np.ndarray, near: np.ndarray, air: np.ndarray, pixels: tuple[slice, slice]) -> np.ndarray:
+    """Adds what the mass and the lung enclose together in a slice. Rays miss it, as they meet lung behind it."""
+    own, wide = np.zeros((2, *air.shape), bool)
+    own[:, *pixels], wide[:, *pixels] = mass, near
+    plane = ndimage.generate_binary_structure(3, 1) * np.array([False, True, False])[:, None, None]
+    pockets = ndimage.binary_fill_holes(air | wide, plane) & ~ndimage.binary_fill_holes(air, plane) & ~wide
+    pockets = ndimage.binary_dilation(pockets, plane) if pockets.sum() < 2 * mass.sum() else own
+    return own | pockets
 
 
 def _under_upright_chords(reach: np.ndarray, spacing_mm: float) -> np.ndarray:
