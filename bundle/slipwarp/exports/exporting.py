@@ -7,6 +7,7 @@ from typing import Any
 
 from slipwarp.anatomy import kind_of
 from slipwarp.data import read_image, write_field
+from slipwarp.data.carrier import same_voxels
 from slipwarp.data.dicom_objects import DicomScan
 from slipwarp.data.outputs import check_writable, staged
 from slipwarp.data.stored import FILES, WARPED, Side, StoredResult, described, recorded_grid
@@ -112,15 +113,9 @@ def _scan(result: StoredResult, side: Side, given: PathLike | None) -> dict[str,
         return recorded
     scan = read_image(given, series=recorded.get("series"))
     found, grid = described(scan), result.grid(side) or (result.field.grid if side == "fixed" else scan.grid)
-    if not _same_grid(scan.grid, grid) or recorded.get("series_uid") not in (None, found.get("series_uid")):
+    if not same_voxels(scan.grid, grid) or recorded.get("series_uid") not in (None, found.get("series_uid")):
         raise InputError(f"Cannot use {given}: it is not the {side} scan of {result.folder}.")
     return found
-
-
-def _same_grid(a: Grid, b: Grid) -> bool:
-    """In any storage order, as a scan may have been registered after its conversion from DICOM."""
-    a, b = a.axial(), b.axial()
-    return a.shape == b.shape and abs(a.affine - b.affine).max() < 0.01
 
 
 def _known_grid(result: StoredResult, moving: Mapping[str, Any]) -> Grid:

@@ -36,7 +36,7 @@ class Route:
     @cached_property
     def scan(self) -> DicomScan | None:
         """The destination, if it is DICOM."""
-        way_out = "put it back, or correct its path under inputs in result.json"
+        way_out = "give its new place with --fixed, or after --inverse with --moving"
         return DicomScan.find(self.target, way_out) if self.target.get(_FRAME) else None
 
     @property
