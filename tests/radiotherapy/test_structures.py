@@ -14,6 +14,7 @@ from tests.grids import centred, field_of, image_of, rotation, texture, waves
 
 from slipwarp.data import read_image, write_field, write_image
 from slipwarp.errors import InputError
+from slipwarp.geometry import Image
 from slipwarp.radiotherapy import Route, carry_files, involves_radiotherapy
 from slipwarp.radiotherapy.distances import signed_distance
 from slipwarp.radiotherapy.tracing import outlines
@@ -183,9 +184,11 @@ def test_masks_and_label_maps_hold_the_voxels_within(route, tmp_path):
     assert [labels[(radius > a) & (radius < b)].unique().tolist() for a, b in [(0, 4.9), (5.1, 14.9)]] == [[1], [2]]
 
 
-def test_a_label_map_becomes_structures(route, tmp_path):
+@pytest.mark.parametrize("kind", [torch.uint8, torch.int16, torch.float32])
+def test_a_label_map_becomes_structures(route, tmp_path, kind):
     grid = centred((40, 40, 20), (1, 1, 2), (0, 0, 1), np.diag([-1, 1, -1]))
-    write_image(image_of(lambda p: 7.0 * (np.abs(p).max(-1) < 9.2) + (p[..., 0] > 15), grid), tmp_path / "l.nii.gz")
+    labels = image_of(lambda p: 7.0 * (np.abs(p).max(-1) < 9.2) + (p[..., 0] > 15), grid)
+    write_image(Image(labels.values.to(kind), grid), tmp_path / "l.nii.gz")
     named = nib.load(tmp_path / "l.nii.gz")
     table = b'<CaretExtension><Label Key="7">liver</Label></CaretExtension>'
     named.header.extensions.append(nib.nifti1.Nifti1Extension(0, table))

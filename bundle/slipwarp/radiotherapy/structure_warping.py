@@ -55,7 +55,8 @@ def shapes_of_contours(route: Route, structures: Sequence[Structure], on_its_sli
 def shapes_of_labels(route: Route, labels: Image, names: dict[int, str]) -> list[Shape]:
     """One for each value but 0."""
     values = labels.values
-    if values.min() < 0 or values.max() >= 2**16 or (values.is_floating_point() and values.frac().any()):
+    low, high = (bound.item() for bound in values.aminmax())  # A tensor would wrap 2**16 into its own type.
+    if low < 0 or high >= 2**16 or (values.is_floating_point() and values.frac().any()):
         raise ValueError(
             "its values are not whole numbers from 0 to 65535, and of images only a label map becomes DICOM"
         )
