@@ -5,7 +5,6 @@ import shutil
 import numpy as np
 import pydicom
 import pytest
-from slipwarp.commands.apply import apply
 from tests.dicom_objects import (
     contours_in,
     needs,
@@ -18,6 +17,7 @@ from tests.dicom_objects import (
 from tests.grids import constant_field, image_of
 
 import slipwarp
+from slipwarp.commands.apply import apply
 from slipwarp.data import read_image, write_image
 from slipwarp.errors import InputError
 from slipwarp.exports import export
@@ -122,14 +122,15 @@ def test_a_destination_that_has_moved_or_was_converted_can_be_given(study, tmp_p
 
 
 @needs("dciodvfy")
-def test_objects_on_real_scanners_series_are_valid(real_data, tmp_path):
-    folder = real_data / "dicom" / "jpeg2000"
+@pytest.mark.parametrize("name", ["jpeg2000", "two_acquisitions/1-040.dcm"], ids=["blanked UIDs", "one acquisition"])
+def test_objects_on_real_scanners_series_are_valid(real_data, tmp_path, name):
+    folder = real_data / "dicom" / name
     scan = read_image(folder)
     out = write_result(tmp_path / "out", constant_field((1, 2, 3), scan.grid), folder, folder)
     frame = scan.source["frame_of_reference_uid"]
-    write_image(Image(scan.values > 400, scan.grid), tmp_path / "bone.nii")
+    write_image(Image(scan.values > 700, scan.grid), tmp_path / "bone.nii")
     write_rtdose(tmp_path / "RD", blob(scan.grid.centre_mm, scan.grid.coarsened(4)), 1, FrameOfReferenceUID=frame)
-    for name in ("bone.nii", "RD"):
-        apply(str(out), str(tmp_path / name), str(tmp_path / "x.dcm"))
+    for source in ("bone.nii", "RD"):
+        apply(str(out), str(tmp_path / source), str(tmp_path / "x.dcm"))
         assert validator_errors(tmp_path / "x.dcm") == []
     assert validator_errors(export(out, tmp_path / "x.dcm", spacing_mm=5)[0]) == []

@@ -48,9 +48,7 @@ class DicomScan:
             if uids != (source["series_uid"], source["frame_of_reference_uid"]):
                 raise ValueError(f"it now holds another scan than the one that was registered; {way_out}")
             header = dcmread(stack.slices[0].path, stop_before_pixels=True, force=True)
-            for keyword in ("StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "SOPInstanceUID"):
-                if not header.get(keyword):
-                    raise ValueError(f"its slices have no {keyword}, so no DICOM object can refer to them")
+            header.StudyInstanceUID = header.get("StudyInstanceUID") or generate_uid(entropy_srcs=[uids[1]])
             header.decode()  # Text leaves this file's character set.
         return cls(header, stack.slices)
 
@@ -60,7 +58,12 @@ class DicomScan:
 
     def references(self) -> list[Dataset]:
         """To each file, whole."""
-        return [_instance(one) for one in {one.path: one for one in self.slices}.values()]
+        return [_instance(one) for one in {one.path: one for one in self.slices}.values() if has_uids(one)]
+
+
+def has_uids(one: Slice) -> bool:
+    """Some anonymisers blank them. Then only the frame of reference ties a new object to the scan."""
+    return all(one.tags[keyword] for keyword in ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID"))
 
 
 def _instance(one: Slice) -> Dataset:

@@ -11,7 +11,6 @@ from slipwarp.data.dicom.slices import leniently
 from slipwarp.data.dicom_objects import (
     DicomScan,
     code,
-    copied,
     decimals,
     in_dicom_order,
     item,
@@ -40,7 +39,7 @@ def write_registration(field: Field, fixed: DicomScan, moving: DicomScan, path: 
     deformed = _registration(moving, code("125024", "Image Content-based Alignment"))
     deformed.DeformableRegistrationGridSequence = [lattice]
     dataset = new_object(DeformableSpatialRegistrationStorage, "REG", "Deformable registration", fixed.header)
-    dataset.update(item(**(copied(fixed.header, "BodyPartExamined", "Laterality") or {"Laterality": None})))
+    dataset.Laterality = fixed.header.get("Laterality")
     dataset.DeviceSerialNumber = "0"
     dataset.ContentDate, dataset.ContentTime = dataset.InstanceCreationDate, dataset.InstanceCreationTime
     dataset.ContentLabel, dataset.ContentDescription, dataset.ContentCreatorName = "REGISTRATION", None, None
@@ -54,17 +53,16 @@ def write_registration(field: Field, fixed: DicomScan, moving: DicomScan, path: 
 
 
 def _registration(scan: DicomScan, method: Dataset) -> Dataset:
-    return item(
-        SourceFrameOfReferenceUID=scan.header.FrameOfReferenceUID,
-        ReferencedImageSequence=scan.references(),
-        RegistrationTypeCodeSequence=[method],
-    )
+    entry = item(SourceFrameOfReferenceUID=scan.header.FrameOfReferenceUID, RegistrationTypeCodeSequence=[method])
+    if images := scan.references():
+        entry.ReferencedImageSequence = images
+    return entry
 
 
 def _list_instances(dataset: Dataset, scans: Sequence[DicomScan]) -> None:
     """The Common Instance Reference module, which lists them by study and series."""
     studies: dict[str, dict[str, dict[str, Dataset]]] = {}
-    for scan in scans:
+    for scan in filter(DicomScan.references, scans):
         series = studies.setdefault(scan.header.StudyInstanceUID, {}).setdefault(scan.header.SeriesInstanceUID, {})
         series |= {image.ReferencedSOPInstanceUID: image for image in scan.references()}
     for study, own in studies.items():

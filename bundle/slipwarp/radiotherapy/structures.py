@@ -12,7 +12,7 @@ from pydicom.tag import Tag
 from pydicom.uid import RTStructureSetStorage
 
 from slipwarp.data.dicom import Slice
-from slipwarp.data.dicom_objects import DicomScan, copied, item, new_object, slice_reference, write_object
+from slipwarp.data.dicom_objects import DicomScan, copied, has_uids, item, new_object, slice_reference, write_object
 from slipwarp.radiotherapy.files import reading, required
 
 CLOSED, CLOSED_XOR, POINT, OPEN = "CLOSED_PLANAR", "CLOSEDPLANAR_XOR", "POINT", "OPEN_NONPLANAR"
@@ -89,8 +89,8 @@ def write_structures(structures: Sequence[Structure], destination: DicomScan, la
     scan = destination.header
     dataset = new_object(RTStructureSetStorage, "RTSTRUCT", "Deformed structures", scan)
     frame = item(FrameOfReferenceUID=scan.FrameOfReferenceUID)
-    if destination.slices:
-        series = item(SeriesInstanceUID=scan.SeriesInstanceUID, ContourImageSequence=destination.references())
+    if images := destination.references():
+        series = item(SeriesInstanceUID=scan.SeriesInstanceUID, ContourImageSequence=images)
         study = item(ReferencedSOPClassUID=_STUDY_CLASS, ReferencedSOPInstanceUID=scan.StudyInstanceUID)
         study.RTReferencedSeriesSequence, frame.RTReferencedStudySequence = [series], [study]
     dataset.ReferencedFrameOfReferenceSequence = [frame]
@@ -142,7 +142,7 @@ def _drawing(structure: Structure) -> Dataset:
 
 def _entry(contour: Contour) -> Dataset:
     entry = item(ContourGeometricType=contour.kind, NumberOfContourPoints=len(contour.points_mm))
-    if contour.image is not None:
+    if contour.image and has_uids(contour.image):
         entry.ContourImageSequence = [slice_reference(contour.image)]
     text = "\\".join(map(str, contour.points_mm.round(4).ravel().tolist())).encode()
     # As bytes, which pydicom does not parse again. With implicit VR the file does not tell the difference.
