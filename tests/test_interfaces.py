@@ -110,6 +110,8 @@ def test_bad_input_ends_in_one_line_and_a_failing_status(interface, breath_files
         ({"model": "brain"}, "no model 'brain'"),
         ({"devise": "cpu"}, "no option 'devise'. Did you mean 'device'"),
         ({"device": "abacus"}, "device 'abacus'"),
+        ({"save_blocks": "perhaps"}, "takes true or false"),
+        ({"report": True}, "save.folder, report=True"),
         ({"stop_after": "lunch"}, "stop_after must be"),
         ({"similarity::sigmaa": 2}, "sigmaa"),
         ({"levels": [{"spacing": 2, "steps": 5}]}, "needs spacing_mm"),
@@ -146,6 +148,22 @@ def test_a_full_disk_leaves_the_earlier_result_as_it_was(result, tmp_path, monke
     with pytest.raises(InputError, match="No space left"):
         result.save(tmp_path)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == dict.fromkeys(FILES, "earlier")
+
+
+def test_a_write_that_the_system_cuts_short_leaves_the_earlier_result_as_it_was(result, tmp_path):
+    resource = pytest.importorskip("resource")
+    result.save(tmp_path, report=True)
+    earlier, limits = (
+        {path: path.read_bytes() for path in tmp_path.iterdir()},
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(earlier[tmp_path / "field.nii.gz"]) - 100, limits[1]))
+    try:
+        with pytest.raises(InputError, match=r"Cannot write to .*: File too large"):
+            result.save(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == earlier
 
 
 def test_help_does_not_load_torch():

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import slipwarp
-from slipwarp.anatomy import kind_of
+from slipwarp.anatomy import in_hounsfield, kind_of
 from slipwarp.data import write_field, write_image
 from slipwarp.data.outputs import check_writable, staged
 from slipwarp.data.stored import FIELD, FILES, FORMAT_VERSION, RECORD, WARPED, described
@@ -49,9 +49,10 @@ class Result:
     @cached_property
     def verdict(self) -> Verdict:
         """The self-check."""
-        # After an initial field, the moving scan's mask and organs are unknown here, so less can be demanded.
-        refined = "refinement" in self.estimate.motions and self.estimate.initial is None
-        return self_check(self.field, self.fixed, self.estimate.fixed, self._moving_scan, refined)
+        # A mask may hold little to correlate, and after an initial field the moving scan's organs are unknown.
+        partial = self.estimate.initial or {"fixed_mask", "moving_mask"} & set(self.settings.get("given", ()))
+        refined = "refinement" in self.estimate.motions and not partial
+        return self_check(self.field, in_hounsfield(self.fixed), self.estimate.fixed, self._moving_scan, refined)
 
     @property
     def quality(self) -> dict[str, float]:
@@ -95,7 +96,9 @@ class Result:
     @cached_property
     def _moving_scan(self) -> Scan:
         """The estimate's own has been carried through any initial field."""
-        return self.estimate.moving if self.estimate.initial is None else Scan.prepare(self.moving, SCAN_MM)
+        return (
+            self.estimate.moving if self.estimate.initial is None else Scan.prepare(in_hounsfield(self.moving), SCAN_MM)
+        )
 
     @cached_property
     def _stages(self) -> dict[str, Image]:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from slipwarp.geometry import Field, Grid, Image
 from slipwarp.geometry.resampling import resample
-from slipwarp.inferers.motion import Motion
 from slipwarp.inferers.prediction import known_voxels
 from slipwarp.inferers.scan import Scan
 from slipwarp.metrics import jacobian_figures, pattern_correlation
@@ -58,7 +57,7 @@ class _Match:
 def self_check(field: Field, image: Image, fixed: Scan, moving: Scan, refined: bool = True) -> Verdict:
     """Judge any field on the grid of `image`, from which `fixed` was prepared.
 
-    More is expected of a `refined` field, which was fitted to the images, than of a linear or predicted one.
+    More is expected of a `refined` field, fitted to the whole images, than of a linear, predicted or masked one.
     """
     small = fixed.image.coarsened(_SPACING_MM), moving.image.coarsened(_SPACING_MM)
     fields = Field.from_affine(np.eye(4), small[0].grid), field.resampled(small[0].grid)
@@ -92,10 +91,6 @@ def self_check(field: Field, image: Image, fixed: Scan, moving: Scan, refined: b
         "information_after": after.information,
     }
     return Verdict(figures | jacobian, checks)
-
-
-def why_failed(motion: Motion, fixed: Scan, moving: Scan) -> str | None:
-    return self_check(motion.field(fixed.image, fixed.lungs), fixed.image, fixed, moving).failure
 
 
 def _match(field: Field, fixed: Scan, moving: Scan, first: Image, second: Image) -> _Match:
@@ -137,7 +132,7 @@ def _anatomy(match: _Match, fixed: Scan, moving: Scan, refined: bool) -> Check:
     same: bool | None
     if fixed.cone_beam or moving.cone_beam:  # Its values mislead both the organ maps and mutual information.
         same = match.correlation >= _LEAST_CONE_BEAM_CORRELATION if refined else None
-    elif refined and fixed.allowed is None and moving.allowed is None:
+    elif refined:
         # One organ is too little: a lung's apex can be bent onto its base.
         alike = match.information >= _LEAST_INFORMATION or matching >= 2
         same = alike and match.correlation >= _LEAST_CORRELATION and match.overlap_pct >= _SLIVER_PCT

@@ -9,8 +9,12 @@ import numpy as np
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from slipwarp.geometry import Field, Grid, Image
+from slipwarp.anatomy import bounding_box
+from slipwarp.data.stored import recorded_grid
+from slipwarp.geometry import Field, Image
 from slipwarp.inferers.scan import Scan
+from slipwarp.metrics.consistency import inverse_consistency
+from slipwarp.metrics.pleura import slip_at_pleura
 from slipwarp.report.tolerances import Measured, tg132_rows
 from slipwarp.report.viewer import Viewer
 
@@ -35,12 +39,12 @@ def render(
 ) -> str:
     """`record` is the content of `result.json`, and `stages` holds how far each stage moved each point."""
     quality = record["quality"]
-    slip_map, slip = None, None
+    slip_map, slip = _slip(field, fixed.lungs)
     wide = quality["jacobian_p1"] < 0.3 or quality["jacobian_p99"] > 3
     viewer = Viewer(field, np.array(record["affine_lps_mm"]), fixed, moving, stages, slip_map, 4 if wide else 2)
     grids = {"Fixed": field.grid}
-    if known := record.get("inputs", {}).get("moving"):
-        grids["Moving"] = Grid(known["shape"], known["affine_lps_mm"])
+    if known := recorded_grid(record.get("inputs", {}).get("moving", {})):
+        grids["Moving"] = known
     voxel_mm = max(grid.spacing_mm.max() for grid in grids.values())
     colours = {"sequential": _SEQUENTIAL, "diverging": _DIVERGING}
     template = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True).from_string(_text("page.html"))
@@ -61,12 +65,20 @@ def render(
         slip=slip,
         stages_mm={_label(name): mm for name, mm in record.get("stages_mm", {}).items()},
         stage_maps=list(enumerate(map(_label, stages))),
-        rows=tg132_rows(quality, measured or Measured(), voxel_mm),
+        rows=tg132_rows({**quality, **inverse_consistency(field, None, viewer.body)}, measured or Measured(), voxel_mm),
         colours=colours,
         content=viewer.content() | {"colours": colours},
         style=Markup(_text("page.css")),
         script=Markup(_text("viewer.js")),
     )
+
+
+def _slip(field: Field, lungs: Image | None) -> tuple[Image | None, dict[str, float]]:
+    if lungs is None:
+        return None, {}
+    lungs = lungs.cropped(bounding_box(lungs, 12.0, lungs.grid))
+    slip = slip_at_pleura(field, lungs)
+    return (slip.image(lungs.grid) if slip.figures() else None), slip.figures()
 
 
 def _label(stage: str) -> str:

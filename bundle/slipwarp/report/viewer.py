@@ -25,7 +25,7 @@ _HU, _CODES = (AIR_HU, -200.0, 300.0, 1000.0), (0.0, 95.0, 215.0, 255.0)
 _BODY, _UNSEEN, _FOLDED = 1, 2, 3
 _LINE_MM, _LINE_POINTS, _LINE_UNITS = 20.0, 100, 32000
 _SURVEY_MM = 6.0
-# Each layer's most bytes in one plane. With three planes and base64, all layers stay under 9 MB.
+# Each layer's most bytes in one plane. With three planes and base64, these layers stay under 7 MB.
 _SCAN_BYTES, _MAP_BYTES, _STAGE_BYTES = 330e3, 160e3, 200e3
 
 
@@ -46,7 +46,7 @@ class Viewer:
 
     def content(self) -> dict[str, Any]:
         return {
-            "planes": [self._plane(plane) for plane in planes_through(self._body, self.field.grid)],
+            "planes": [self._plane(plane) for plane in planes_through(self.body, self.field.grid)],
             "intensity": {"hu": _HU, "codes": _CODES},
             "flags": {"unseen": _UNSEEN, "folded": _FOLDED},
             "lineUnits": _LINE_UNITS,
@@ -66,12 +66,12 @@ class Viewer:
         if self.slip is not None:
             values["slip"] = self.slip.values[self.slip.values > 0].numpy()
         if self.stages:
-            maps = [stage.values[self._body.rescaled(stage.grid).values > 0.5] for stage in self.stages.values()]
+            maps = [stage.values[self.body.rescaled(stage.grid).values > 0.5] for stage in self.stages.values()]
             values["stages"] = torch.cat(maps).numpy()
         return {name: _round_up(np.percentile(some, 99) if len(some) else 0) for name, some in values.items()}
 
     @cached_property
-    def _body(self) -> Image:
+    def body(self) -> Image:
         """The scan's own mask may keep air that the image's edge cuts, which should not be coloured."""
         scan = self.fixed.unmasked or self.fixed
         body = scan.body.cropped(bounding_box(scan.body, _SURVEY_MM, scan.body.grid))
@@ -85,7 +85,7 @@ class Viewer:
 
     @cached_property
     def _survey(self) -> tuple[np.ndarray, np.ndarray]:
-        body = self._body.coarsened(_SURVEY_MM)
+        body = self.body.coarsened(_SURVEY_MM)
         points = body.grid.to_world((body.values > body.values.max() / 2).nonzero().numpy())
         return points, np.nan_to_num(self.field.map_points(points))
 
@@ -104,7 +104,7 @@ class Viewer:
         determinant = plane.determinant(self.field, vectors)
         fixed, moving = self._coded
         after = resample(moving.values[None], moving.grid, grid, vectors, fill=-1)[0]
-        body = self._body.resampled(grid, fill=0).values > 0.5
+        body = self.body.resampled(grid, fill=0).values > 0.5
         flags = body * torch.where(determinant > 0, torch.where(after < 0, _UNSEEN, _BODY), _FOLDED).to(torch.uint8)
         scans = {
             "fixed": fixed.resampled(grid, 0).values,
@@ -161,7 +161,7 @@ class Viewer:
     def _best_slice(self, plane: Plane, seen: Tensor) -> int:
         """In a chest, the one with the most lung. Else the middle of what both scans show."""
         areas = plane.shown(seen).count_nonzero((1, 2))
-        if self.fixed.lungs is not None and self.fixed.lungs.values.sum() > 0.1 * self._body.values.sum():
+        if self.fixed.lungs is not None and self.fixed.lungs.values.sum() > 0.1 * self.body.values.sum():
             return int(plane.shown(self.fixed.lungs.resampled(plane.coarse(4)).values).sum((1, 2)).argmax())
         return int(torch.searchsorted(areas.cumsum(0), areas.sum() // 2))
 
