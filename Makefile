@@ -23,3 +23,7 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/pip install --quiet "$(TORCH)"
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
+
+# A MONAI Label server, which the tests use if it is there. It needs Python 3.11.
+.label/start: $(VENV)/installed scripts/make_label_env.py
+	$(BIN)/python scripts/make_label_env.py .label --share
