@@ -200,7 +200,7 @@ def test_even_noise_that_fills_every_slice_stays_under_ten_megabytes(saved):
     assert len(text.encode()) < 10e6 and first.width * first.height > 0.75 * PIXELS
 
 
-@pytest.mark.parametrize("kind", ["three slices", "oblique", "MR", "initial field", "rigid in a mask"])
+@pytest.mark.parametrize("kind", ["three slices", "far apart", "oblique", "MR", "initial field", "rigid in a mask"])
 def test_unusual_pairs_get_a_report(result, breath, tmp_path, kind):
     fixed, moving, options = breath.fixed, breath.moving, {"preset": "network"}
     if kind == "three slices":
@@ -209,6 +209,8 @@ def test_unusual_pairs_get_a_report(result, breath, tmp_path, kind):
         turn = np.eye(4)
         turn[1:3, 1:3] = [[np.cos(0.25), -np.sin(0.25)], [np.sin(0.25), np.cos(0.25)]]
         fixed = fixed.resampled(fixed.grid.moved(turn), fill=-1000)
+    elif kind == "far apart":
+        moving = Image(moving.values, moving.grid.reindexed(moving.grid.shape, (250, 0, 0)))
     elif kind == "MR":
         moving = Image((300 - 0.2 * moving.values) * (moving.values > -500), moving.grid)
         options = {"preset": "refine", "stop_after": "rigid"}
@@ -223,4 +225,5 @@ def test_unusual_pairs_get_a_report(result, breath, tmp_path, kind):
         "oblique": "tilted by 14°",
         "MR": "Mutual information, before",
     }
+    expected["far apart"] = "the moving scan shifted by"
     assert expected.get(kind, "Guided by") in page(tmp_path) and found.failure is None

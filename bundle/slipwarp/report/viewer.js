@@ -139,7 +139,8 @@ function annotate(context, canvas, box) {
   context.fillRect(width - 10 - mm * box.scale, height - 9, mm * box.scale, 2);
   write(`${mm} mm`, width - 10, height - 18, "right");
   context.font = "600 13px system-ui, sans-serif";
-  if (canvas.dataset.row !== "Map") write(canvas.dataset.row, 8, 14, "left");
+  const shifted = canvas.dataset.row === "Before" && content.shiftedMm;
+  if (canvas.dataset.row !== "Map") write(shifted ? "Before, shifted" : canvas.dataset.row, 8, 14, "left");
 }
 
 function draw(canvas) {

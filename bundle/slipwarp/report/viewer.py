@@ -14,6 +14,7 @@ from torch import Tensor
 
 from slipwarp.anatomy import TISSUE_HU, bounding_box
 from slipwarp.geometry import AIR_HU, Field, Image
+from slipwarp.geometry.extent import contains
 from slipwarp.geometry.field import affine_vectors, transform_vectors
 from slipwarp.geometry.resampling import resample
 from slipwarp.inferers.scan import Scan
@@ -49,6 +50,7 @@ class Viewer:
             "planes": [self._plane(plane) for plane in planes_through(self.body, self.field.grid)],
             "intensity": {"hu": _HU, "codes": _CODES},
             "flags": {"unseen": _UNSEEN, "folded": _FOLDED},
+            "shiftedMm": round(np.linalg.norm(self._start[:3, 3])),
             "lineUnits": _LINE_UNITS,
         }
 
@@ -97,6 +99,15 @@ class Viewer:
         rigid[:3, 3] = np.median(moved - points @ rigid[:3, :3].T, axis=0)
         return rigid
 
+    @cached_property
+    def _start(self) -> np.ndarray:
+        """Where the headers place the scans apart, "before" would be empty, so it gets the median shift."""
+        (points, moved), start = self._survey, np.eye(4)
+        before, after = (contains((self.moving.unmasked or self.moving).image.grid, p).sum() for p in (points, moved))
+        if before < after / 4:
+            start[:3, 3] = np.median(moved - points, axis=0)
+        return start
+
     def _plane(self, plane: Plane) -> dict[str, Any]:
         grid, (axis, rows, columns), tops = plane.grid, plane.axes, self.tops_mm
         vectors = plane.vectors_mm(self.field).nan_to_num_(0, 0, 0)
@@ -108,7 +119,7 @@ class Viewer:
         flags = body * torch.where(determinant > 0, torch.where(after < 0, _UNSEEN, _BODY), _FOLDED).to(torch.uint8)
         scans = {
             "fixed": fixed.resampled(grid, 0).values,
-            "before": moving.resampled(grid, 0).values,
+            "before": moving.resampled(grid.moved(self._start), 0).values,
             "after": after,
         }
         maps = {
