@@ -124,13 +124,15 @@ def _newton(u: Array, affine: Array, y: Vector, x: Vector, steps: int) -> tuple[
             a, b = _plus(e0, 1.0, (p[1], q[1], r[1])), _plus(e1, 1.0, (p[2], q[2], r[2]))
             c = _plus(e2, 1.0, (p[3], q[3], r[3]))
             volume = _dot(a, _cross(b, c))
+            scale = 1 / volume if abs(volume) > 1e-9 else 1e3
+            step = scale * _dot(miss, _cross(b, c)), scale * _dot(miss, _cross(c, a)), scale * _dot(miss, _cross(a, b))
             if error < TOLERANCE_MM**2:
+                if _dot(step, step) < 1e-3:  # This last step is free, and keeps a row's errors from adding up.
+                    x = _plus(x, 1.0, step)
                 if not _is_inside(u, x):
                     return x, _OUTSIDE
                 stretch = max(_dot(a, a) / _dot(e0, e0), _dot(b, b) / _dot(e1, e1), _dot(c, c) / _dot(e2, e2))
                 return x, np.sqrt(stretch) + (0.0 if volume * _dot(e0, _cross(e1, e2)) > 0 else _FOLDED)
-            scale = 1 / volume if abs(volume) > 1e-9 else 1e3
-            step = scale * _dot(miss, _cross(b, c)), scale * _dot(miss, _cross(c, a)), scale * _dot(miss, _cross(a, b))
             best, least, share = x, error, min(2 * share, 1.0)
         else:
             share *= 0.4
@@ -160,7 +162,9 @@ def _bound(u: Array, affine: Array, out: Array) -> None:
 
 
 @compiled
-def _search_block(u: Array, affine: Array, y: Vector, block: Any, best: Vector, rank: float) -> tuple[Vector, float]:
+def _search_block(
+    u: Array, affine: Array, y: Vector, block: Any, starts: int, best: Vector, rank: float
+) -> tuple[Vector, float]:
     for a, b, d in np.ndindex(_BLOCK, _BLOCK, _BLOCK):
         i, j, k = _BLOCK * block[0] + a, _BLOCK * block[1] + b, _BLOCK * block[2] + d
         for c in range(3):
@@ -168,9 +172,11 @@ def _search_block(u: Array, affine: Array, y: Vector, block: Any, best: Vector, 
             if not low <= y[c] <= high:
                 break
         else:
-            found, found_rank = _newton(u, affine, y, (i + 0.5, j + 0.5, k + 0.5), 8)
-            if found_rank < rank:
-                best, rank = found, found_rank
+            for p, q, r in np.ndindex(starts, starts, starts):
+                start = i + (p + 0.5) / starts, j + (q + 0.5) / starts, k + (r + 0.5) / starts
+                found, found_rank = _newton(u, affine, y, start, 8)
+                if found_rank < rank:
+                    best, rank = found, found_rank
             if rank <= _REGULAR:
                 break
     return best, rank
@@ -178,9 +184,17 @@ def _search_block(u: Array, affine: Array, y: Vector, block: Any, best: Vector, 
 
 @compiled
 def _search(
-    u: Array, affine: Array, boxes: Array, levels: Array, stack: Array, y: Vector, best: Vector, rank: float
+    u: Array,
+    affine: Array,
+    boxes: Array,
+    levels: Array,
+    stack: Array,
+    y: Vector,
+    starts: int,
+    best: Vector,
+    rank: float,
 ) -> tuple[Vector, float]:
-    """Start anew from each cell that may land on y, until one gives a regular solution."""
+    """Start anew from `starts` cubed places in each cell that may land on y, until one gives a regular solution."""
     stack[0, 0], stack[0, 1], stack[0, 2], stack[0, 3], waiting = len(levels) - 1, 0, 0, 0, 1
     while waiting and rank > _REGULAR:
         waiting -= 1
@@ -193,7 +207,7 @@ def _search(
                 break
         else:
             if level == 0:
-                best, rank = _search_block(u, affine, y, (i, j, k), best, rank)
+                best, rank = _search_block(u, affine, y, (i, j, k), starts, best, rank)
                 continue
             for a, b, d in np.ndindex(2, 2, 2):
                 stack[waiting, 0], stack[waiting, 1] = level - 1, 2 * i + a
@@ -216,16 +230,19 @@ def _solve_row(
     out: Array,
 ) -> None:
     stack, count = np.empty((8 * len(levels), 4), np.int64), out.shape[3]
-    offset = (0.0, 0.0, 0.0)
+    offset = trend = (0.0, 0.0, 0.0)
     for n in range(count):
         k = count - 1 - n if backward else n
         place = _times(target, (float(i), float(j), float(k)))
         y = place[0] + out[0, i, j, k], place[1] + out[1, i, j, k], place[2] + out[2, i, j, k]
         guess = _times(fit, y)
-        x, rank = _newton(u, affine, y, _plus(guess, 1.0, offset), 16)
-        if rank > _REGULAR:
-            x, rank = _search(u, affine, boxes, levels, stack, y, x, rank)
+        x, rank = _newton(u, affine, y, _plus(_plus(guess, 1.0, offset), 1.0, trend), 16)
+        for starts, good_enough in ((1, _REGULAR), (4, _UNSOLVED)):  # A twisted cell can lead its centre astray.
+            if rank > good_enough:
+                x, rank = _search(u, affine, boxes, levels, stack, y, starts, x, rank)
         if rank > _UNSOLVED + _FAR_MM and not _is_inside(u, guess):
             x = guess  # Beyond a grid that is turned far round. The closest point would smear the grid's edge.
-        offset = _plus(x, -1.0, guess)
+        offset, trend = _plus(x, -1.0, guess), _plus(_plus(x, -1.0, guess), -1.0, offset)
+        if n == 0 or _dot(trend, trend) > 0.25:  # A jump does not go on.
+            trend = (0.0, 0.0, 0.0)
         out[0, i, j, k], out[1, i, j, k], out[2, i, j, k] = _plus(_times(affine, x), -1.0, place)

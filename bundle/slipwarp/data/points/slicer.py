@@ -59,7 +59,8 @@ def new_markups(points_mm: np.ndarray, labels: list[str], descriptions: list[str
 
 
 def parse_fcsv(text: str) -> Listing:
-    settings = {key.lower(): value for key, value in re.findall(r"(?m)^# *(\w+) *= *(.*?)[,\s]*$", text)}
+    comments = (re.fullmatch(r"# *(\w+) *= *(.*)", line.rstrip(", \t")) for line in text.splitlines())
+    settings = {match[1].lower(): match[2] for match in comments if match}
     names = settings.get("columns", _FCSV_COLUMNS).split(",")
     rows = [(n, next(csv.reader([line]), [])) for n, line in enumerate(text.splitlines(), 1)]
     body = [(n, [c.strip() for c in cells]) for n, cells in rows if "".join(cells).strip() and cells[0][:1] != "#"]

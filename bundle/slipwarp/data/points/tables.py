@@ -13,6 +13,8 @@ _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9],\d{3}")
 _AXES = {"xyz": "", "lps": "lps", "ras": "ras", "ijk": "voxel"}
 _FRAME_COLUMNS = {"frame", "space", "system", "unit", "units"}
+_UNITS = {"mm", "cm", "m", "px", "voxel", "voxels"}
+_SUMMARIES = {"total", "sum", "mean", "average"}
 _LABEL_COLUMNS = {"label", "name", "landmark"}
 
 Row = tuple[int, list[str]]
@@ -27,6 +29,9 @@ def parse_table(text: str) -> Listing:
         if header := _header(*rows[start], lines[rows[start][0] - 1]):
             names, columns, words = header
             titles, body = rows[:start], rows[start + 1 :]
+            units = {cell.strip("[]()").lower() for i, cell in enumerate(body[0][1]) if i in columns}
+            if units and units <= _UNITS:
+                words, body = words | units, body[1:]
             break
     else:
         # A damaged first point must not pass for a title.
@@ -41,6 +46,8 @@ def parse_table(text: str) -> Listing:
     stating = [i for i, name in enumerate(names) if _words(name) & _FRAME_COLUMNS]
     words |= {word for _, cells in body for i in stating if i < len(cells) for word in _words(cells[i])}
     notes = [[cell for i, cell in enumerate(cells) if i not in columns] for _, cells in body]
+    if summary := {cell.lower().rstrip(":") for cell in notes[-1]} & _SUMMARIES:
+        raise ValueError(f"line {body[-1][0]} says '{min(summary)}', so it is not a point; delete it")
     coordinates = coordinates_of(body, columns, len(names) or len(rows[first][1]))
     named = next((i for i, name in enumerate(names) if i not in columns and _words(name) & _LABEL_COLUMNS), None)
     labels = ["" if named is None else "".join(cells[named : named + 1]) for _, cells in body]
