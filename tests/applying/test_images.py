@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import torch
+from tests.dicom_objects import write_ct
 from tests.grids import (
     OBLIQUE,
     SHIFT,
@@ -23,11 +24,14 @@ from tests.grids import (
 )
 from tests.results import command, stored_result
 
+import slipwarp
 from slipwarp.anatomy.content import kind_by_content
 from slipwarp.applying import apply
 from slipwarp.data import read_field, read_image, write_field, write_image
+from slipwarp.data.carrier import Carrier
 from slipwarp.data.labels import header_names
 from slipwarp.errors import InputError
+from slipwarp.evaluation import evaluate
 from slipwarp.geometry import Grid, Image
 
 LINE = Grid.regular((41, 3, 3), 2.0)
@@ -202,3 +206,22 @@ def test_a_mistake_gets_one_line_and_writes_nothing(line, cause):
 def test_force_uses_a_failed_result_and_an_image_on_the_other_grid():
     stored_result(Path("failed"), constant_field(0.0, OBLIQUE), WIDE, "they differ")
     assert_same(carried(ramp(OBLIQUE), "--force", results=["failed"]), ramp(OBLIQUE))
+
+
+def test_a_dicom_series_is_carried_only_from_its_own_frame_of_reference():
+    grid = centred((24, 24, 20), 2.0, (13, 15, 37))
+    own, other = (write_ct(Path(f"series{n}"), ramp(grid, 2), n) for n in (1, 2))
+    frame = {"frame_of_reference_uid": read_image(own).source["frame_of_reference_uid"]}
+    stored_result(Path("dicom"), constant_field(SHIFT, OBLIQUE), WIDE, moving=frame)
+    command("apply", "dicom", own, "out.nrrd", "--kind", "pet")
+    assert_same(read_image("out.nrrd"), ramp(OBLIQUE, 2, 6), 0.01)
+    with pytest.raises(InputError, match="another DICOM frame of reference than the moving scan"):
+        command("apply", "dicom", other, "out.nrrd")
+
+
+def test_a_result_in_memory_is_carried_and_measured_as_its_folder_is(breath):
+    result = slipwarp.register(breath.fixed, breath.moving, "lung", "network")
+    result.save("out")
+    assert_same(Carrier.open(result).image(breath.moving, "ct"), read_image("out/warped.nii.gz"))
+    assert_same(*(Carrier.open(source, inverse=True).image(breath.lungs, "other") for source in (result, "out")), 0.01)
+    assert evaluate(result).figures == pytest.approx(evaluate("out", fixed=breath.fixed).figures, abs=0.01)

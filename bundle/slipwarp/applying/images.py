@@ -47,8 +47,9 @@ class ImageJob:
     def __call__(self, path: Path, output: Path) -> list[str]:
         """Write `output`, and return notes to show."""
         image = read_image(path, "image to carry", self.series)
-        grid, kind = self.output_grid(image.grid), self._kind(image)
+        grid = self.output_grid(image.grid)
         self._check_place(image, grid)
+        kind = self._kind(image)
         fill = self.fill if self.fill is not None else AIR_HU if kind == "ct" else 0
         notes = [f"Carried {path} as {_NAMES[kind]}, with {fill:g} where it has no voxels."]
         if kind == "labels":
