@@ -190,3 +190,8 @@ def test_scans_that_share_no_anatomy_are_reported_as_failed(breath, result, tmp_
     with pytest.raises(InputError, match="failed"):
         register(*paths, str(tmp_path / "out"))
     assert record(tmp_path / "out")["failure"] and result.failure is None
+
+
+def test_a_repeated_option_is_refused_and_not_dropped():
+    done = python("-m", "slipwarp", "register", "a", "b", "c", "--fixed-mask", "one", "--fixed_mask=two")
+    assert (done.returncode, done.stderr) == (1, "slipwarp: --fixed_mask is given 2 times. Give it once.\n")

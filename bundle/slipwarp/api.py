@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from slipwarp.anatomy import is_chest_scan
@@ -11,6 +12,7 @@ from slipwarp.errors import InputError
 from slipwarp.geometry import Image
 from slipwarp.pipeline import paths
 from slipwarp.result import Result
+from slipwarp.threads import side_by_side
 
 _FINEST_MM = 2.0
 
@@ -57,7 +59,10 @@ def register(
     if model != "auto":
         return build_pipeline(model, preset, overlays, overrides)(fixed, moving, **sources)
     began = time.perf_counter()
-    scans = read_image(fixed, "fixed scan", fixed_series), read_image(moving, "moving scan", moving_series)
+    scans = side_by_side(
+        partial(read_image, fixed, "fixed scan", fixed_series),
+        partial(read_image, moving, "moving scan", moving_series),
+    )
     model = choose_model(*scans, **sources)
     spent = time.perf_counter() - began
     result = build_pipeline(model, preset, overlays, overrides)(*scans, **sources)
@@ -69,10 +74,11 @@ def choose_model(fixed: Image, moving: Image, **sources: Any) -> str:
     """What "auto" stands for, given the scans and any further keywords of `register`."""
     if sources.get("fixed_labels") is not None or sources.get("moving_labels") is not None:
         return "body"
-    chest = sources.get("lung_mask") is not None or all(is_chest_scan(_thinned(scan)) for scan in (fixed, moving))
+    chest = sources.get("lung_mask") is not None or (_shows_chest(fixed) and _shows_chest(moving))
     return "lung" if chest else "body"
 
 
-def _thinned(scan: Image) -> Image:
-    """Every few voxels of a fine scan, which spares copying all of it."""
-    return scan.cropped(tuple(slice(None, None, max(1, int(_FINEST_MM / mm))) for mm in scan.grid.spacing_mm))
+def _shows_chest(scan: Image) -> bool:
+    """Judged by every few voxels of a fine scan, which spares copying all of it."""
+    box = tuple(slice(None, None, max(1, int(_FINEST_MM / mm))) for mm in scan.grid.spacing_mm)
+    return is_chest_scan(scan.cropped(box))

@@ -1,6 +1,7 @@
 """The `slipwarp` command."""
 
 import sys
+from collections import Counter
 from importlib import import_module
 from pkgutil import iter_modules
 
@@ -8,7 +9,7 @@ import fire
 
 import slipwarp
 from slipwarp import commands
-from slipwarp.errors import show_input_errors_in_one_line
+from slipwarp.errors import InputError, show_input_errors_in_one_line
 
 
 def main() -> None:
@@ -16,5 +17,14 @@ def main() -> None:
         print(slipwarp.__version__)
         return
     show_input_errors_in_one_line()
+    _refuse_repeated_options(sys.argv[1:])
     names = [module.name for module in iter_modules(commands.__path__)]
     fire.Fire({name: getattr(import_module(f"slipwarp.commands.{name}"), name) for name in names}, name="slipwarp")
+
+
+def _refuse_repeated_options(words: list[str]) -> None:
+    """fire would keep the last, and so drop the first dose of `--add a --add b`."""
+    options = Counter(word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--"))
+    for name, count in options.items():
+        if name and count > 1:
+            raise InputError(f"--{name} is given {count} times. Give it once.")

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from slipwarp.inferers import Estimate, RegistrationInferer
 from slipwarp.report import REPORT
 from slipwarp.result import Result, check_folder
 from slipwarp.synthesis import Phantom
+from slipwarp.threads import side_by_side
 from slipwarp.weights import with_weights
 
 
@@ -66,9 +68,12 @@ class Pipeline:
     ) -> Result:
         """The options are those of `RegistrationInferer.estimate`. Files may stand for `initial`, masks and labels."""
         began = time.perf_counter()
-        sources = {"fixed": fixed, "moving": moving} | {name: mask for name, mask in masks.items() if mask is not None}
-        series = {"fixed": fixed_series, "moving": moving_series}
-        images: dict[str, Any] = {name: self._read(source, name, series.get(name)) for name, source in sources.items()}
+        scans = side_by_side(
+            partial(read_image, fixed, "fixed scan", fixed_series),
+            partial(read_image, moving, "moving scan", moving_series),
+        )
+        images: dict[str, Any] = {"fixed": scans[0], "moving": scans[1]}
+        images |= {name: self._read_mask(mask, name) for name, mask in masks.items() if mask is not None}
         start = None if initial is None else read_transform(initial)
         read = time.perf_counter() - began
         estimate = self.inferer.estimate(
@@ -82,7 +87,7 @@ class Pipeline:
             estimate,
             settings,
             seconds,
-            paths(initial, *sources.values()),
+            paths(initial, fixed, moving, *masks.values()),
             self.save_blocks,
         )
 
@@ -98,10 +103,10 @@ class Pipeline:
             raise InputError("Give both --fixed and --moving.")
         save_and_report(self(fixed, moving, **options), str(output_dir), report)
 
-    def _read(self, source: ImageSource, name: str, series: str | int | None) -> Image:
+    def _read_mask(self, source: ImageSource, name: str) -> Image:
         if name.endswith("labels") and self.inferer.guidance is not None:
             return read_labels(source, self.inferer.guidance.organs, self.label_values)
-        return read_image(source, name.replace("_", " ") if "_" in name else f"{name} scan", series)
+        return read_image(source, name.replace("_", " "))
 
 
 def save_and_report(result: Result, out_dir: str | os.PathLike[str], report: bool = True) -> None:

@@ -26,7 +26,7 @@ ImageSource = Any
 """A path, an `Image`, a nibabel or ITK image, or a MetaTensor."""
 
 _FIELD_INTENTS_IN_RAS = (1006,)
-_SERIES_OPTIONS = {"fixed scan": "--fixed_series", "moving scan": "--moving_series"}
+_SERIES_OPTIONS = {"fixed scan": "--fixed_series", "moving scan": "--moving_series", "image to carry": "--series"}
 
 
 def is_path(source: object) -> bool:
