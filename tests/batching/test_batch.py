@@ -71,14 +71,14 @@ def test_a_pair_gets_the_single_runs_field_and_its_own_scores(breath, breath_fil
     for side, points in zip(("fixed", "moving"), breath.landmarks(), strict=True):
         np.savetxt(tmp_path / f"{side}.csv", points, delimiter=",")
         write_image(phantom.labels(4.0, breath.truth if side == "fixed" else None), tmp_path / f"{side}.nii")
-    entry = {"name": "a", "fixed": breath_files[0], "moving": breath_files[1]}
+    entry = {"name": "a", "fixed": breath_files[0], "moving": breath_files[1], "organs": "lung"}
     entry |= {f"{side}_points": tmp_path / f"{side}.csv" for side in ("fixed", "moving")}
     entry |= {f"{side}_labels": tmp_path / f"{side}.nii" for side in ("fixed", "moving")}
-    first, again = (register_batch([entry], tmp_path / "out", preset="fast")[0] for _ in range(2))
+    first, again = (register_batch([entry], tmp_path / "out", preset="fast", frame="lps")[0] for _ in range(2))
     single = slipwarp.register(*breath_files, preset="fast")
     assert (read_field(tmp_path / "out/a/field.nii.gz").vectors_mm - single.field.vectors_mm).abs().mean() < 0.03
     assert first["model"] == "lung", "The labels must score the result, and not guide it."
-    assert first["error_mm"] == pytest.approx(landmark_errors_mm(single.field, *breath.landmarks()).mean(), abs=0.03)
+    assert first["tre_mm"] == pytest.approx(landmark_errors_mm(single.field, *breath.landmarks()).mean(), abs=0.03)
     assert first["dice_lung"] > 90
     assert again == pytest.approx(first | {"resumed": True}, abs=1e-3)
 

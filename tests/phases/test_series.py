@@ -100,7 +100,9 @@ def test_a_breath_is_followed_from_neighbour_to_neighbour_as_well_as_by_a_separa
 
 def test_a_phase_that_its_neighbour_does_not_lead_to_gets_the_whole_method(phantom):
     shifts = (0, 0, 0), (30, 0, 0), (0, 45, 0)
-    found = register_series([moved(phantom, 5.0, shift) for shift in shifts], preset="fast")
+    phases, settings = [moved(phantom, 5.0, shift) for shift in shifts], []
+    found = register_series(phases, preset="fast", on_phase=lambda _, result: settings.extend(result.settings))
+    assert "started_from" not in settings
     for name, shift in zip("012", shifts, strict=True):
         assert found.field(name).map_points([-60, 0, 40]) - [-60, 0, 40] == pytest.approx(shift, abs=1.5)
 

@@ -12,17 +12,17 @@ from typing import Any
 from slipwarp.api import choose_model
 from slipwarp.batching import fingerprint
 from slipwarp.batching.jobs import SUMMARY, Job, read_jobs
-from slipwarp.batching.scores import score
+from slipwarp.batching.memory import release_freed_memory
+from slipwarp.batching.scores import has_truth, score
 from slipwarp.batching.team import Row, Team
 from slipwarp.configuration import Overlays, build_pipeline, models
 from slipwarp.data import read_image
-from slipwarp.data.images import naming
-from slipwarp.data.layouts import case_list
 from slipwarp.data.layouts.pair_list import INPUTS, SIDES
 from slipwarp.data.outputs import check_writable, write_table
+from slipwarp.data.points import FRAMES
 from slipwarp.data.stored import FILES, RECORD, StoredResult
 from slipwarp.errors import InputError
-from slipwarp.geometry import Field, Image
+from slipwarp.geometry import Grid, Image
 from slipwarp.pipeline import Pipeline, paths
 from slipwarp.report import REPORT
 from slipwarp.result import Result, check_folder
@@ -37,6 +37,7 @@ def register_batch(
     preset: str = "best",
     *,
     guide_by_labels: bool = False,
+    frame: str | None = None,
     report: bool = False,
     on_pair: Callable[[Row], object] | None = None,
     overlays: Overlays = (),
@@ -51,6 +52,7 @@ def register_batch(
     Args:
         pairs: a CSV or JSON list; or its entries, as dicts or (fixed, moving) paths.
         guide_by_labels: the list's organ labels guide the body model. Otherwise they only score the result.
+        frame: of landmark files that state none, as for `slipwarp.evaluate`.
         report: write each pair's `report.html` too.
         on_pair: gets each row as its pair ends, in another thread.
         model, preset, overlays, overrides: as for `slipwarp.register`.
@@ -60,6 +62,8 @@ def register_batch(
     """
     if stray := overrides.keys() & set(INPUTS):  # The config has these entries too, and they would be ignored.
         raise InputError(f"{min(stray)} belongs to one pair: give it as a column of the list.")
+    if frame not in (None, *FRAMES):
+        raise InputError(f"There is no frame {frame!r}. Choose from {', '.join(FRAMES)}.")
     jobs, folder = read_jobs(pairs), Path(out_dir).expanduser()
     _check_outputs(jobs, folder, paths(pairs))
     methods = _Methods(model, preset, overlays, overrides)
@@ -67,7 +71,7 @@ def register_batch(
     if team.rank == 0:
         (folder / SUMMARY).unlink(missing_ok=True)  # It would describe results that are about to be replaced.
     mine = team.claim(len(jobs))
-    cases = ((i, _Case(jobs[i], folder / jobs[i].folder, methods, guide_by_labels, report)) for i in mine)
+    cases = ((i, _Case(jobs[i], folder / jobs[i].folder, methods, guide_by_labels, report, frame)) for i in mine)
     rows = team.gather(_overlapped(cases, on_pair))
     if team.rank == 0:
         write_table(rows, folder / SUMMARY)
@@ -104,6 +108,7 @@ class _Case:
     methods: _Methods
     guide_by_labels: bool
     report: bool
+    frame: str | None
 
     def __post_init__(self) -> None:
         self.row: Row = dict.fromkeys(_FIRST_COLUMNS) | {"case": self.job.name}
@@ -127,10 +132,10 @@ class _Case:
             if scans:
                 self.result = result = self._register(*scans)
                 self._note(result.settings, result.seconds, result.quality, result.failure)
-                self._score(lambda: result.field)
+                self._score(result, result.moving.grid)
             elif stored := self.stored:
                 self._note(*(stored.record[key] for key in ("settings", "seconds", "quality", "failure")))
-                self._score(lambda: stored.field)
+                self._score(stored, stored.grid("moving"))
         self.stored = None
 
     def write(self) -> Row:
@@ -151,6 +156,7 @@ class _Case:
         result = self.methods.pipelines[model](fixed, moving, **guides)
         settings = result.settings | {"fingerprint": self._fingerprint(model)}
         result = replace(result, settings=settings, input_paths=tuple(self.files.values()))
+        release_freed_memory()  # The peak comes next.
         result.prepare(self.report)
         return result
 
@@ -171,12 +177,11 @@ class _Case:
         self.row |= {"resumed": self.stored is not None, "model": settings["model"], "seconds": seconds["total"]}
         self.row |= quality
 
-    def _score(self, field: Callable[[], Field]) -> None:
-        cells = self.job.entry.cells
-        if any(key.endswith(("points", "labels")) for key in cells):
-            with self._noting("unscored"), naming(self.job.origin):
+    def _score(self, source: Result | StoredResult, moving: Grid | None) -> None:
+        with self._noting("unscored"):
+            if has_truth(self.job):
                 label_values = self.methods.pipelines[self.row["model"]].label_values
-                self.row |= score(field(), case_list.case(cells, self.job.base, label_values).pairs[0])
+                self.row |= score(self.job, source.field, moving, self.frame, label_values)
 
     @contextmanager
     def _noting(self, status: str) -> Iterator[None]:

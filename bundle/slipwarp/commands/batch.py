@@ -17,6 +17,7 @@ def batch(
     model: str = "auto",
     preset: str = "best",
     guide_by_labels: bool = False,
+    frame: str = "",
     overlay: str = "",
     report: bool = True,
     **config: Any,
@@ -30,6 +31,7 @@ def batch(
         model: lung, body, or auto, which chooses for each pair.
         preset: best, fast, network, refine (no weights; also for MR and PET) or paper.
         guide_by_labels: The list's organ labels guide the body model. Otherwise they only score the result.
+        frame: Of landmark files that state none: lps, ras, index0, index1 or index1_flipped.
         overlay: A JSON or YAML file to lay over the config.
         report: With --noreport or --report false, each pair's report.html is left out.
         config: Any entry of the config, such as --device or --weights.
@@ -42,7 +44,7 @@ def batch(
 
     switches = {"report": config.pop("_report", report), "guide_by_labels": guide_by_labels}
     options: dict[str, Any] = {name: is_on(value, name) for name, value in switches.items()}
-    options |= {"overlays": overlay or (), "on_pair": _show} | config
+    options |= {"frame": frame or None, "overlays": overlay or (), "on_pair": _show} | config
     rows = register_batch(pairs, out_dir, model, preset, **options)
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":
         return  # If this process ended in an error, torchrun would stop the first one before it wrote the summary.
