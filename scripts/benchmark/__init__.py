@@ -1,0 +1,1 @@
+"""Times slipwarp's features, and compares it with other tools. See docs/benchmark.md."""
