@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import slipwarp
 from slipwarp import InputError
+from slipwarp.applying import apply
 from slipwarp.commands.series import series
 from slipwarp.data import read_field, read_image, write_image
 from slipwarp.data.points import read_points
@@ -23,6 +24,7 @@ from slipwarp.phases import Series, register_series
 from slipwarp.phases.contours import read_contours
 from slipwarp.phases.reading import choose_reference, read_phases
 from slipwarp.phases.starts import weighted_sum
+from slipwarp.radiotherapy import read_structures
 
 GRID = Grid.regular((40, 40, 40), 2.0, -39.0)
 QUICK = {"model": "lung", "preset": "refine", "stop_after": "translation"}
@@ -185,6 +187,16 @@ def test_dicom_phases_take_a_structure_set_only_on_the_phase_that_it_was_drawn_o
     register_series(tmp_path / "ct", tmp_path / "out", reference=6, contour=drawn, **QUICK | {"stop_after": "rigid"})
     slices = read_image(tmp_path / "out/union_1_GTV.nii.gz").values.any(0).any(0).nonzero().flatten()
     assert slices.tolist() == [18, 19, 20, 21, 22] and (tmp_path / "out/union_2_.._node.nii.gz").is_file()
+    apply(tmp_path / "out/6", tmp_path / "out/union_1_GTV.nii.gz", tmp_path / "itv.dcm")
+    (itv,) = read_structures(tmp_path / "itv.dcm").structures
+    assert sorted(round(grid.to_index(c.points_mm[0])[2]) for c in itv.contours) == slices.tolist()
+
+
+def test_a_published_datasets_phases_get_its_own_conversion(scans, tmp_path):
+    for phase, scan in zip(("50", "00"), scans, strict=False):
+        write_image(Image(scan.values.clamp(min=-1000) + 1024, scan.grid), tmp_path / f"{phase}-P.mhd")
+    phases, _ = read_phases(tmp_path)
+    assert list(phases) == ["00", "50"] and phases["50"].values.min() == -1000
 
 
 def test_a_folders_averages_masks_and_other_scans_are_no_phases(scans, phantom, tmp_path):

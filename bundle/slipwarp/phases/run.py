@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from slipwarp.api import choose_model
 from slipwarp.configuration import Overlays, build_pipeline
@@ -78,6 +79,7 @@ def register_series(
             output.add(name, result)
         if on_phase:
             on_phase(name, result)
+        del result
     notes += ["There is no ventilation map, as the reference shows no lungs."] * (lungs is None)
     series = Series(scans, reference, motions, lungs, contours, failures, notes)
     if output:
@@ -109,11 +111,12 @@ def _register(
     following = None if result.failure else following
     motions, result = {farthest: result.estimate.motion}, _identity(result)
     yield reference, result
+    prepared = replace(result.estimate, field=Field.from_affine(np.eye(4), fixed.grid.resized((1, 1, 1))))
     for name, neighbour in others:
-        last = result.estimate
+        del result  # Its field may take gigabytes.
         if following and neighbour:
-            start = breath.start(name, last.fixed, motions[neighbour], motions[farthest])
-            result = following(fixed, scans[name], neighbour=replace(last, motion=start))
+            start = breath.start(name, prepared.fixed, motions[neighbour], motions[farthest])
+            result = following(fixed, scans[name], neighbour=replace(prepared, motion=start))
             result = replace(result, settings=result.settings | {"started_from": neighbour})
         if not following or result.failure or result.quality["correlation_after"] < least_correlation:
             result = whole(fixed, scans[name], lung_mask=lung_mask)
@@ -125,6 +128,6 @@ def _identity(other: Result) -> Result:
     """The reference's own result, so that every phase has one. `other` has the same fixed scan."""
     scan, estimate = other.fixed, other.estimate
     still = Motion.from_affine(np.eye(4), estimate.fixed.image)
-    field = Field.from_affine(np.eye(4), scan.grid)
+    field = Field(torch.zeros_like(other.field.vectors_mm), scan.grid)
     own = replace(estimate, field=field, motion=still, moving=estimate.fixed, blocks={}, motions={"coarse": still})
     return replace(other, moving=scan, estimate=own, seconds={"total": 0.0})

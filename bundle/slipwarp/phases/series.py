@@ -9,11 +9,13 @@ import torch
 
 from slipwarp.anatomy import inside_pleura, kind_of
 from slipwarp.geometry import AIR_HU, Field, Image
+from slipwarp.geometry.resampling import memory_order
 from slipwarp.inferers.motion import Motion
 from slipwarp.phases.contours import Masks, painted, swept
 from slipwarp.phases.starts import weighted_sum
 
 _LEAST_VOLUME_RATIO = 0.05
+_SLAB = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,13 +80,11 @@ class Series:
     @cached_property
     def mid_position(self) -> Image:
         """The mean of all phases, each carried to the mid-position in one interpolation."""
-        to_reference = self.mean_field.invert()
-        total, count = torch.zeros(2, *to_reference.grid.shape).unbind()
-        for name, scan in self.phases.items():
-            warped = to_reference.compose(self.field(name)).warp(scan, fill=math.nan).values
-            count += ~warped.isnan()  # What has moved out of one phase's view is taken from the others.
-            total += warped.nan_to_num_(0)
-        scan = self.phases[self.reference]
+        to_reference, scan = self.mean_field.invert(), self.phases[self.reference]
+        total = torch.zeros_like(to_reference.vectors_mm[0])
+        count = torch.zeros_like(total, dtype=torch.int16)
+        for name in self.phases:
+            self._add_carried(name, to_reference, total, count)
         mean = total.div_(count).nan_to_num_(AIR_HU if kind_of(scan) == "ct" else 0)
         return Image(mean.round_().short() if scan.values.dtype == torch.int16 else mean, scan.grid)
 
@@ -104,6 +104,17 @@ class Series:
 
     def _field(self, motion: Motion) -> Field:
         return motion.field(self.phases[self.reference], self.lungs)
+
+    def _add_carried(self, phase: str, to_reference: Field, total: torch.Tensor, count: torch.Tensor) -> None:
+        """In slabs, as a whole field may take gigabytes. What is out of this phase's view is left to the others."""
+        field, scan, axis = self.field(phase), self.phases[phase], memory_order(total)[0]
+        scan = Image(scan.values.float(), scan.grid)
+        for start in range(0, total.shape[axis], _SLAB):
+            box = tuple(slice(start, start + _SLAB) if each == axis else slice(None) for each in range(3))
+            slab = Image(total, to_reference.grid).cropped(box)
+            warped = Field(to_reference.vectors_mm[:, *box], slab.grid).compose(field).warp(scan, fill=math.nan).values
+            count[box] += ~warped.isnan()
+            slab.values.add_(warped.nan_to_num_(0))
 
     def _lung_growth(self, phase: str, like: Image) -> torch.Tensor:
         """From the lungs' side of the motion alone: a difference across the pleura would read slip as volume."""
