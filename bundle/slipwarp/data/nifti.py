@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ from slipwarp.headers import NIFTI_SUFFIXES, has_suffix, nifti_kind
 SUFFIXES = NIFTI_SUFFIXES
 _CHUNK_BYTES = 2**20
 _MILLIMETRES = {1: 1e3, 3: 1e-3}  # The codes of metres and microns.
+_LOG_LOCK = threading.Lock()
 
 
 def load(path: Path) -> nib.Nifti1Image:
@@ -26,11 +28,12 @@ def load(path: Path) -> nib.Nifti1Image:
     with _reading(path) as stream:
         kind = nifti_kind(stream.read(nib.Nifti2Header.sizeof_hdr))
     log = logging.getLogger("nibabel.global")  # It prints each fault of a header, also those that it then raises.
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        return kind.from_file_map(kind.make_file_map({"image": str(path)}), mmap=False)
-    finally:
-        log.disabled = was_disabled
+    with _LOG_LOCK:
+        was_disabled, log.disabled = log.disabled, True
+        try:
+            return kind.from_file_map(kind.make_file_map({"image": str(path)}), mmap=False)
+        finally:
+            log.disabled = was_disabled
 
 
 def affine_lps_mm(image: nib.Nifti1Image) -> np.ndarray:
