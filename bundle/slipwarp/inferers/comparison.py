@@ -16,7 +16,7 @@ from slipwarp.networks.decomposition import in_both
 
 Term = Callable[[Tensor], Tensor]
 _GLANCE_MM = 8.0
-_FAINT = 0.01
+_FAINT = 0.001  # Any more, and a small organ that starts far from its partner is no longer drawn to it.
 
 
 @dataclass(frozen=True)
