@@ -28,7 +28,7 @@ from slipwarp.inferers.scan import Scan
 from slipwarp.kernels import plain
 from slipwarp.kernels.operators import native_precision
 from slipwarp.networks import DecompositionNetwork, OrganHead
-from slipwarp.threads import side_by_side
+from slipwarp.threads import one_blas_thread, side_by_side
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,12 @@ class RegistrationInferer(Inferer):
         seconds: dict[str, float] = {}
         timed = partial(_timed, seconds, device)
         # Callers such as MONAI's evaluators turn gradients off and mixed precision on.
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(device.type, enabled=False),
+            one_blas_thread(),
+        ):
             with timed("prepare"):
                 if isinstance(initial, Field):
                     moving, moving_mask = _through(initial, fixed.grid, moving, moving_mask)
