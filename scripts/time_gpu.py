@@ -1,6 +1,8 @@
 """Times each preset on a pair that is already in the GPU's memory, and compares its field with the CPU's.
 
-python scripts/time_gpu.py FIXED MOVING [--model lung] [--shape '(256,256,128)'] [--repeats 5]
+python scripts/time_gpu.py [FIXED MOVING] [--model lung] [--shape '(256,256,128)'] [--repeats 5]
+
+Without scans, it takes the phantom.
 """
 
 import statistics
@@ -12,17 +14,24 @@ import torch
 
 from slipwarp.configuration import build_pipeline
 from slipwarp.data import read_image
+from slipwarp.geometry import Image
+from slipwarp.synthesis import Phantom
 
 
 def main(
-    fixed: str,
-    moving: str,
+    fixed: str | None = None,
+    moving: str | None = None,
     model: str = "lung",
     presets: Sequence[str] = ("network", "fast", "best"),
     shape: tuple[int, int, int] = (256, 256, 128),
     repeats: int = 5,
 ) -> None:
-    scans = [scan.rescaled(scan.grid.resized(shape), cubic=True) for scan in (read_image(fixed), read_image(moving))]
+    if fixed is None and moving is None:
+        phantom = Phantom().pair()
+        pair = phantom.fixed, phantom.moving
+    else:
+        pair = read_image(fixed), read_image(moving)
+    scans = [scan.rescaled(scan.grid.resized(shape[::-1]), cubic=True) for scan in map(Image.axial, pair)]
     on_gpu = [scan.to("cuda") for scan in scans]
     print(torch.cuda.get_device_name(), f"PyTorch {torch.__version__}, {model} model, {shape}")
     for preset in presets:

@@ -27,12 +27,6 @@ def result(breath_files):
     return slipwarp.register(*breath_files)
 
 
-def assert_same_across_processes(found, expected):
-    """Rounding in a process that has run other tests can differ from a fresh one's, and bfloat16 amplifies it."""
-    difference = (found.vectors_mm - expected.vectors_mm).abs()
-    assert difference.mean() < 0.03 and difference.max() < 1
-
-
 def record(folder):
     return json.loads((folder / "result.json").read_text())
 
@@ -46,9 +40,9 @@ def test_the_command_gives_the_python_calls_field_in_a_folder_named_like_a_numbe
     done = python("-m", "slipwarp", "register", *breath_files, "001", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "") and "Model lung" in done.stdout
     assert sorted(path.name for path in (tmp_path / "001").iterdir()) == sorted([*FILES, "report.html"])
-    assert_same_across_processes(read_field(tmp_path / "001/field.nii.gz"), result.field)
+    assert torch.equal(read_field(tmp_path / "001/field.nii.gz").vectors_mm, result.field.vectors_mm)
     assert record(tmp_path / "001")["format_version"] == 1
-    assert record(tmp_path / "001")["quality"] == pytest.approx(result.quality, abs=0.05)
+    assert record(tmp_path / "001")["quality"] == pytest.approx(result.quality, abs=1e-4)
 
 
 @pytest.mark.parametrize("model", ["lung", "body"])
@@ -59,7 +53,7 @@ def test_the_bundle_takes_a_yaml_overlay_and_gives_the_python_calls_field(model,
     done = bundle("inference", [*configs(model, "inference", "fast"), str(overlay)], *arguments, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     expected = slipwarp.register(*breath_files, model, "fast", overlays=overlay)
-    assert_same_across_processes(read_field(tmp_path / "field.nii.gz"), expected.field)
+    assert torch.equal(read_field(tmp_path / "field.nii.gz").vectors_mm, expected.field.vectors_mm)
     assert record(tmp_path)["settings"] == expected.settings
     assert expected.settings["inferer"]["refinement"]["regulariser"]["weights"]["total_variation"] == 0.5
 

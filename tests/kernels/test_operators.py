@@ -137,3 +137,24 @@ def test_kernels_run_in_forked_loader_workers_after_the_parent_used_them():
     expected = kernels.blur(volume, 1.0)
     (found,) = torch.utils.data.DataLoader([volume], num_workers=1, collate_fn=blur_in_worker)
     assert_close(found, expected)
+
+
+def test_the_number_of_threads_changes_no_value_or_gradient():
+    torch.manual_seed(0)
+    image, inside = torch.rand(1, 1, 21, 9, 8), torch.rand(21, 9, 8) > 0.5
+    nodes = torch.randn(2, 3, *kernels.lattice_shape(inside.shape, 2), requires_grad=True)
+    windows, before, results = (
+        [kernels.window_matrix(n, (1.0, 2.0, 1.0)) for n in inside.shape],
+        torch.get_num_threads(),
+        [],
+    )
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            ddf = kernels.expand(nodes, inside, 2)[None]
+            maps = kernels.local_correlation(kernels.sample(image, ddf)[0], image[0], image[0], windows, 0.01)[0]
+            maps = kernels.blur(maps + kernels.jacobian_determinant(ddf), 1.0)
+            results.append([maps, *torch.autograd.grad(maps.sum(), nodes)])
+    finally:
+        torch.set_num_threads(before)
+    assert all(map(torch.equal, *results))

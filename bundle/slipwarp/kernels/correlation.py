@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numba import prange, uint64
+from numba import uint64
 from torch import Tensor
 
 from slipwarp.kernels.buffers import empty
-from slipwarp.kernels.compilation import compiled, kernel
+from slipwarp.kernels.compilation import Part, compiled, kernel, tasks
 from slipwarp.kernels.operators import Pullback, define
 from slipwarp.kernels.separable import bands, mix_rows, separable, transpose
 
@@ -58,7 +58,8 @@ def _local_correlation_fast(
 
     def gradient(first: Tensor, second: Tensor, terms: Tensor, upstream: Tensor) -> Tensor:
         planes, out = empty(len(a), len(wx), a.shape[2], 3, a.shape[3]), empty(*a.shape)
-        _spread(first, second, mask, *(w.T.contiguous() for w in (wx, wy, wz)), terms, upstream[0], planes, out)
+        _widen(terms, upstream[0], wy.T.contiguous(), wz.T.contiguous(), planes)
+        _combine(first, second, mask, planes, wx.T.contiguous(), out)
         return out
 
     output, terms_of_a = correlate(a, b)
@@ -158,32 +159,26 @@ def _combine_plane(a: Array, b: Array, mask: Array, planes: Array, wx: Array, bx
 
 @kernel
 def _correlate(
-    a: Array, b: Array, mask: Array, wx: Array, wy: Array, wz: Array, floor: float, out: Array, terms: Array
+    part: Part, a: Array, b: Array, mask: Array, wx: Array, wy: Array, wz: Array, floor: float, out: Array, terms: Array
 ) -> None:
     bx, by, bz = bands(wx), bands(wy), bands(wz)
-    for task in prange(len(a) * len(wx)):
-        n, i = divmod(np.int64(task), len(wx))
+    for task in tasks(part, len(a) * len(wx)):
+        n, i = divmod(task, len(wx))
         plane = _moments_along_x(a[n], b[n], mask[n], wx, bx, i)
         _correlate_plane(plane, wy, wz, by, bz, floor, out[0, n, i], out[1, n, i], terms[n, i])
 
 
 @kernel
-def _spread(
-    a: Array,
-    b: Array,
-    mask: Array,
-    wx: Array,
-    wy: Array,
-    wz: Array,
-    terms: Array,
-    upstream: Array,
-    planes: Array,
-    out: Array,
-) -> None:
-    bx, by, bz = bands(wx), bands(wy), bands(wz)
-    for task in prange(len(a) * planes.shape[1]):
-        n, i = divmod(np.int64(task), planes.shape[1])
+def _widen(part: Part, terms: Array, upstream: Array, wy: Array, wz: Array, planes: Array) -> None:
+    by, bz = bands(wy), bands(wz)
+    for task in tasks(part, len(planes) * planes.shape[1]):
+        n, i = divmod(task, planes.shape[1])
         _widen_plane(terms[n, i], upstream[n, i], wy, wz, by, bz, planes[n, i])
-    for task in prange(len(a) * len(wx)):
-        n, i = divmod(np.int64(task), len(wx))
+
+
+@kernel
+def _combine(part: Part, a: Array, b: Array, mask: Array, planes: Array, wx: Array, out: Array) -> None:
+    bx = bands(wx)
+    for task in tasks(part, len(a) * len(wx)):
+        n, i = divmod(task, len(wx))
         _combine_plane(a[n, i], b[n, i], mask[n, i], planes[n], wx, bx, i, out[n, i])

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from numba import prange, uint64
+from numba import uint64
 from torch import Tensor
 
 from slipwarp.kernels.buffers import empty, zeros
-from slipwarp.kernels.compilation import compiled, kernel
+from slipwarp.kernels.compilation import Part, compiled, kernel, tasks
 from slipwarp.kernels.constants import constant
 from slipwarp.kernels.operators import Pullback, define, precise
 
@@ -70,7 +70,8 @@ def _fast(determinant: bool) -> Callable[[Tensor, Tensor], tuple[Tensor, Pullbac
 
         def pullback(upstream: Tensor, _: Sequence[bool]) -> list[Tensor]:
             to_field = zeros(*field.shape)
-            _backward(field, matrix, determinant, factor, upstream, to_field)
+            for parity in range(2):
+                _backward(field, matrix, determinant, factor, upstream, parity, to_field)
             return [to_field]
 
         return out, pullback
@@ -186,16 +187,17 @@ def _backward_slab(
 
 
 @kernel
-def _forward(field: Array, matrix: Array, determinant: bool, factor: float, out: Array) -> None:
-    for task in prange(len(out) * out.shape[1]):
-        b, i = divmod(np.int64(task), out.shape[1])
+def _forward(part: Part, field: Array, matrix: Array, determinant: bool, factor: float, out: Array) -> None:
+    for task in tasks(part, len(out) * out.shape[1]):
+        b, i = divmod(task, out.shape[1])
         _forward_plane(field[b], matrix, determinant, factor, i, out[b, i])
 
 
 @kernel
-def _backward(field: Array, matrix: Array, determinant: bool, factor: float, upstream: Array, out: Array) -> None:
+def _backward(
+    part: Part, field: Array, matrix: Array, determinant: bool, factor: float, upstream: Array, parity: int, out: Array
+) -> None:
     pairs = -(-out.shape[2] // (2 * _SLAB))
-    for parity in range(2):
-        for task in prange(len(out) * pairs):
-            b, pair = divmod(np.int64(task), pairs)
-            _backward_slab(field[b], matrix, determinant, factor, upstream[b], 2 * pair + parity, out[b])
+    for task in tasks(part, len(out) * pairs):
+        b, pair = divmod(task, pairs)
+        _backward_slab(field[b], matrix, determinant, factor, upstream[b], 2 * pair + parity, out[b])

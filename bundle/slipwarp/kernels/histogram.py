@@ -2,11 +2,11 @@
 
 import numpy as np
 import torch
-from numba import prange, uint64
+from numba import uint64
 from torch import Tensor
 
 from slipwarp.kernels.buffers import empty
-from slipwarp.kernels.compilation import compiled, kernel
+from slipwarp.kernels.compilation import Part, compiled, kernel, tasks
 from slipwarp.kernels.operators import Pullback, define
 
 Array = np.ndarray
@@ -98,19 +98,19 @@ def _slopes_part(a: Array, b: Array, weight: Array, upstream: Array, out: Array)
 
 @compiled
 def _part(task: int, count: int) -> tuple[int, int, int, int]:
-    n, part = divmod(np.int64(task), _PARTS)
+    n, part = divmod(task, _PARTS)
     return n, part, count * part // _PARTS, count * (part + 1) // _PARTS
 
 
 @kernel
-def _count(a: Array, b: Array, weight: Array, out: Array) -> None:
-    for task in prange(len(a) * _PARTS):
-        n, part, start, stop = _part(task, a.shape[1])
-        _count_part(a[n, start:stop], b[n, start:stop], weight[n, start:stop], out[n, part])
+def _count(part: Part, a: Array, b: Array, weight: Array, out: Array) -> None:
+    for task in tasks(part, len(a) * _PARTS):
+        n, piece, start, stop = _part(task, a.shape[1])
+        _count_part(a[n, start:stop], b[n, start:stop], weight[n, start:stop], out[n, piece])
 
 
 @kernel
-def _slopes(a: Array, b: Array, weight: Array, upstream: Array, out: Array) -> None:
-    for task in prange(len(a) * _PARTS):
+def _slopes(part: Part, a: Array, b: Array, weight: Array, upstream: Array, out: Array) -> None:
+    for task in tasks(part, len(a) * _PARTS):
         n, _, start, stop = _part(task, a.shape[1])
         _slopes_part(a[n, start:stop], b[n, start:stop], weight[n, start:stop], upstream[n], out[n, start:stop])

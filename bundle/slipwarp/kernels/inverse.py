@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange, uint64
+from numba import uint64
 from torch import Tensor
 from torch.nn import functional
 
-from slipwarp.kernels.compilation import compiled, kernel
+from slipwarp.kernels.compilation import Part, compiled, kernel, tasks
 
 Array = np.ndarray
 Vector = Any  # Three floats, as a tuple, which Numba keeps in registers.
@@ -41,7 +41,15 @@ def landing_tree(vectors: Tensor, affine: Array) -> tuple[Tensor, Array]:
 
 @kernel
 def solve(
-    vectors: Array, affine: Array, fit: Array, boxes: Array, levels: Array, target: Array, backward: bool, out: Array
+    part: Part,
+    vectors: Array,
+    affine: Array,
+    fit: Array,
+    boxes: Array,
+    levels: Array,
+    target: Array,
+    backward: bool,
+    out: Array,
 ) -> None:
     """With p = target @ (i, j, k, 1), replace each out[:, i, j, k] so that p + out moves from y to its source.
 
@@ -49,7 +57,7 @@ def solve(
         fit: (3, 4), a first guess of x from y.
         backward: each voxel starts from its neighbour's solution, and this makes the last axis run downwards.
     """
-    for row in prange(out.shape[1] * out.shape[2]):
+    for row in tasks(part, out.shape[1] * out.shape[2]):
         i, j = divmod(np.int64(row), out.shape[2])
         _solve_row(vectors, affine, fit, boxes, levels, target, backward, i, j, out)
 
@@ -154,10 +162,10 @@ def _span(u: Array, affine: Array, c: int, i: int, j: int, k: int, cells: int) -
 
 
 @kernel
-def _bound(u: Array, affine: Array, out: Array) -> None:
-    for i in prange(out.shape[1]):
+def _bound(part: Part, u: Array, affine: Array, out: Array) -> None:
+    for i in tasks(part, out.shape[1]):
         for c, j, k in np.ndindex(3, out.shape[2], out.shape[3]):
-            low, high = _span(u, affine, c, _BLOCK * np.int64(i), _BLOCK * j, _BLOCK * k, _BLOCK)
+            low, high = _span(u, affine, c, _BLOCK * i, _BLOCK * j, _BLOCK * k, _BLOCK)
             out[c, i, j, k], out[3 + c, i, j, k] = -low, high
 
 

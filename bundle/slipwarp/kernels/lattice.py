@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from slipwarp.kernels.buffers import empty
-from slipwarp.kernels.compilation import compiled, kernel
+from slipwarp.kernels.compilation import Part, compiled, kernel, tasks
 from slipwarp.kernels.constants import made_once
 from slipwarp.kernels.operators import Pullback, define
 from slipwarp.kernels.scripting import Shape
@@ -46,7 +45,9 @@ def expand_definition(nodes: Tensor, inside: Tensor, mx: Tensor, my: Tensor, mz:
 
 def _expand_fast(nodes: Tensor, inside: Tensor, mx: Tensor, my: Tensor, mz: Tensor) -> tuple[Tensor, Pullback]:
     out = empty(nodes.shape[1], *inside.shape)
-    _interpolate(nodes, inside, mx, my, mz, empty(*nodes.shape[:-1], len(mz)), out)
+    long_rows = empty(*nodes.shape[:-1], len(mz))
+    _lengthen(nodes, mz, long_rows)
+    _interpolate(long_rows, inside, mx, my, out)
 
     def pullback(upstream: Tensor, _: Sequence[bool]) -> list[Tensor]:
         to_nodes = empty(*nodes.shape)
@@ -108,18 +109,23 @@ def _collect_plane(
 
 
 @kernel
-def _interpolate(nodes: Array, inside: Array, mx: Array, my: Array, mz: Array, long_rows: Array, out: Array) -> None:
-    bx, by, bz = bands(mx), bands(my), bands(mz)
-    for i in prange(nodes.shape[2]):
+def _lengthen(part: Part, nodes: Array, mz: Array, long_rows: Array) -> None:
+    bz = bands(mz)
+    for i in tasks(part, nodes.shape[2]):
         for side in range(nodes.shape[0]):
             for c in range(nodes.shape[1]):
                 _along_rows(nodes[side, c, i], mz, bz, long_rows[side, c, i])
-    for i in prange(len(mx)):
-        _interpolate_plane(long_rows, inside[i], mx, my, bx, by, np.int64(i), out)
 
 
 @kernel
-def _collect(upstream: Array, inside: Array, mx: Array, my: Array, mz: Array, out: Array) -> None:
+def _interpolate(part: Part, long_rows: Array, inside: Array, mx: Array, my: Array, out: Array) -> None:
+    bx, by = bands(mx), bands(my)
+    for i in tasks(part, len(mx)):
+        _interpolate_plane(long_rows, inside[i], mx, my, bx, by, i, out)
+
+
+@kernel
+def _collect(part: Part, upstream: Array, inside: Array, mx: Array, my: Array, mz: Array, out: Array) -> None:
     bx, by, bz = bands(mx), bands(my), bands(mz)
-    for i in prange(len(mx)):
-        _collect_plane(upstream, inside, mx, my, mz, bx, by, bz, np.int64(i), out)
+    for i in tasks(part, len(mx)):
+        _collect_plane(upstream, inside, mx, my, mz, bx, by, bz, i, out)

@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from slipwarp.kernels.buffers import empty
-from slipwarp.kernels.compilation import compiled, kernel
+from slipwarp.kernels.compilation import Part, compiled, kernel, tasks
 from slipwarp.kernels.operators import Pullback, define
 
 Array = np.ndarray
@@ -88,16 +87,16 @@ def _slopes_run(a: Array, b: Array, mask: Array, squared: bool, by_shared: float
 @compiled
 def _place(task: int, shape: tuple[int, int, int], mask: Array, ones: Array) -> tuple[Any, ...]:
     """A run's sample, channel, start, stop and weights."""
-    row, run = divmod(np.int64(task), -(-shape[2] // _RUN))
+    row, run = divmod(task, -(-shape[2] // _RUN))
     n, c = divmod(row, shape[1])
     start, stop = run * _RUN, min((run + 1) * _RUN, shape[2])
     return n, c, start, stop, mask[n, c % mask.shape[1], start:stop] if mask.size else ones
 
 
 @kernel
-def _add_up(a: Array, b: Array, mask: Array, squared: bool, out: Array) -> None:
+def _add_up(part: Part, a: Array, b: Array, mask: Array, squared: bool, out: Array) -> None:
     ones = np.ones(_RUN, np.float32)
-    for task in prange(out[0].size):
+    for task in tasks(part, out[0].size):
         n, c, start, stop, weights = _place(task, a.shape, mask, ones)
         sums = _add_up_run(a[n, c, start:stop], b[n, c, start:stop], weights, squared)
         for index in range(3):
@@ -105,9 +104,11 @@ def _add_up(a: Array, b: Array, mask: Array, squared: bool, out: Array) -> None:
 
 
 @kernel
-def _slopes(a: Array, b: Array, mask: Array, squared: bool, by_shared: Array, by_size: Array, out: Array) -> None:
+def _slopes(
+    part: Part, a: Array, b: Array, mask: Array, squared: bool, by_shared: Array, by_size: Array, out: Array
+) -> None:
     ones = np.ones(_RUN, np.float32)
-    for task in prange(len(a) * a.shape[1] * -(-a.shape[2] // _RUN)):
+    for task in tasks(part, len(a) * a.shape[1] * -(-a.shape[2] // _RUN)):
         n, c, start, stop, weights = _place(task, a.shape, mask, ones)
         first, second = a[n, c, start:stop], b[n, c, start:stop]
         _slopes_run(first, second, weights, squared, by_shared[n, c], by_size[n, c], out[n, c, start:stop])

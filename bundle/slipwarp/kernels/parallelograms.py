@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from slipwarp.kernels.buffers import empty
-from slipwarp.kernels.compilation import compiled, kernel
+from slipwarp.kernels.compilation import Part, compiled, kernel, tasks
 from slipwarp.kernels.operators import Pullback, define
 
 Array = np.ndarray
@@ -115,14 +114,14 @@ def _gradient_plane(field: Array, offsets: Array, weights: Array, scale: float, 
 
 
 @kernel
-def _sum(field: Array, offsets: Array, weights: Array, out: Array) -> None:
-    for task in prange(out.size):
-        b, i = divmod(np.int64(task), out.shape[1])
+def _sum(part: Part, field: Array, offsets: Array, weights: Array, out: Array) -> None:
+    for task in tasks(part, out.size):
+        b, i = divmod(task, out.shape[1])
         out[b, i] = _sum_plane(field[b], offsets, weights, i)
 
 
 @kernel
-def _gradient(field: Array, offsets: Array, weights: Array, upstream: Array, out: Array) -> None:
-    for task in prange(len(out) * out.shape[2]):
-        b, i = divmod(np.int64(task), out.shape[2])
+def _gradient(part: Part, field: Array, offsets: Array, weights: Array, upstream: Array, out: Array) -> None:
+    for task in tasks(part, len(out) * out.shape[2]):
+        b, i = divmod(task, out.shape[2])
         _gradient_plane(field[b], offsets, weights, upstream[b], i, out[b])

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numba import prange, uint64
+from numba import uint64
 from torch import Tensor
 from torch.nn import functional
 
 from slipwarp.kernels.buffers import empty, zeros
-from slipwarp.kernels.compilation import compiled, kernel
+from slipwarp.kernels.compilation import Part, compiled, kernel, tasks
 from slipwarp.kernels.constants import made_once
 from slipwarp.kernels.gpu import on_gpu
 from slipwarp.kernels.operators import Pullback, define, precise
@@ -270,14 +270,17 @@ def _scatter_channel(upstream: Array, ddf: Array, matrix: Array, bounded: bool, 
 
 
 @kernel
-def _gather(image: Array, ddf: Array, matrix: Array, bounded: bool, nearest: bool, fill: float, out: Array) -> None:
-    for task in prange(len(out) * out.shape[2]):
-        b, i = divmod(np.int64(task), out.shape[2])
+def _gather(
+    part: Part, image: Array, ddf: Array, matrix: Array, bounded: bool, nearest: bool, fill: float, out: Array
+) -> None:
+    for task in tasks(part, len(out) * out.shape[2]):
+        b, i = divmod(task, out.shape[2])
         _gather_plane(image[b], ddf[b], matrix, bounded, nearest, fill, i, out[b])
 
 
 @kernel
 def _slopes(
+    part: Part,
     image: Array,
     ddf: Array,
     matrix: Array,
@@ -288,13 +291,13 @@ def _slopes(
     values: Array,
     out: Array,
 ) -> None:
-    for task in prange(len(out) * out.shape[2]):
-        b, i = divmod(np.int64(task), out.shape[2])
+    for task in tasks(part, len(out) * out.shape[2]):
+        b, i = divmod(task, out.shape[2])
         _slopes_plane(image[b], ddf[b], matrix, bounded, nearest, fill, gather, values[b], i, out[b])
 
 
 @kernel
-def _scatter(upstream: Array, ddf: Array, matrix: Array, bounded: bool, nearest: bool, out: Array) -> None:
-    for task in prange(len(out) * out.shape[1]):
-        b, c = divmod(np.int64(task), out.shape[1])
+def _scatter(part: Part, upstream: Array, ddf: Array, matrix: Array, bounded: bool, nearest: bool, out: Array) -> None:
+    for task in tasks(part, len(out) * out.shape[1]):
+        b, c = divmod(task, out.shape[1])
         _scatter_channel(upstream[b, c], ddf[b], matrix, bounded, nearest, out[b, c])

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numba import prange, uint64
+from numba import uint64
 from torch import Tensor
 
 from slipwarp.kernels.buffers import empty
-from slipwarp.kernels.compilation import compiled, kernel
+from slipwarp.kernels.compilation import Part, compiled, kernel, tasks
 from slipwarp.kernels.constants import made_once
 from slipwarp.kernels.gpu import on_gpu
 from slipwarp.kernels.operators import Pullback, define, precise
@@ -157,8 +157,8 @@ def _filter_plane(
 
 
 @kernel
-def _filter(volumes: Array, mx: Array, my: Array, mz: Array, out: Array) -> None:
+def _filter(part: Part, volumes: Array, mx: Array, my: Array, mz: Array, out: Array) -> None:
     bx, by, bz = bands(mx), bands(my), bands(mz)
-    for task in prange(len(out) * out.shape[1]):
-        b, i = divmod(np.int64(task), out.shape[1])
+    for task in tasks(part, len(out) * out.shape[1]):
+        b, i = divmod(task, out.shape[1])
         _filter_plane(volumes[b], mx, my, mz, bx, by, bz, i, out[b, i])

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from numba import prange, uint64
+from numba import uint64
 from torch import Tensor
 
 from slipwarp.kernels.buffers import empty
-from slipwarp.kernels.compilation import compiled, kernel
+from slipwarp.kernels.compilation import Part, compiled, kernel, tasks
 from slipwarp.kernels.operators import Pullback, define
 from slipwarp.kernels.sampling import corner_steps, locate, mix, row_buffers, sample, store_slopes
 
@@ -103,6 +103,7 @@ def _compare_plane(
 
 @kernel
 def _compare(
+    part: Part,
     ddf: Array,
     moving: Array,
     shown: Array,
@@ -113,5 +114,5 @@ def _compare(
     planes: Array,
     out: Array,
 ) -> None:
-    for i in prange(len(planes)):
-        planes[i] = _compare_plane(ddf, moving, shown, fixed, scale, weight, matrix, np.int64(i), out)
+    for i in tasks(part, len(planes)):
+        planes[i] = _compare_plane(ddf, moving, shown, fixed, scale, weight, matrix, i, out)

@@ -1,11 +1,10 @@
 """Squared correlation in windows that see zeros beyond the border, as MONAI defines it."""
 
 import numpy as np
-from numba import prange
 from torch import Tensor
 
 from slipwarp.kernels.buffers import empty
-from slipwarp.kernels.compilation import compiled, kernel
+from slipwarp.kernels.compilation import Part, compiled, kernel, tasks
 from slipwarp.kernels.operators import Pullback, define
 from slipwarp.kernels.separable import separable, window_matrix
 
@@ -209,17 +208,27 @@ def _spread_plane(
 
 @kernel
 def _correlate(
-    a: Array, b: Array, tx: Array, ty: Array, tz: Array, row: int, above: float, below: float, out: Array, terms: Array
+    part: Part,
+    a: Array,
+    b: Array,
+    tx: Array,
+    ty: Array,
+    tz: Array,
+    row: int,
+    above: float,
+    below: float,
+    out: Array,
+    terms: Array,
 ) -> None:
-    for task in prange(len(a) * a.shape[1]):
-        n, i = divmod(np.int64(task), a.shape[1])
+    for task in tasks(part, len(a) * a.shape[1]):
+        n, i = divmod(task, a.shape[1])
         _correlate_plane(a[n], b[n], tx, ty, tz, row, above, below, i, out[n, i], terms[n])
 
 
 @kernel
 def _spread(
-    a: Array, b: Array, tx: Array, ty: Array, tz: Array, row: int, terms: Array, upstream: Array, out: Array
+    part: Part, a: Array, b: Array, tx: Array, ty: Array, tz: Array, row: int, terms: Array, upstream: Array, out: Array
 ) -> None:
-    for task in prange(len(a) * a.shape[1]):
-        n, i = divmod(np.int64(task), a.shape[1])
+    for task in tasks(part, len(a) * a.shape[1]):
+        n, i = divmod(task, a.shape[1])
         _spread_plane(a[n, i], b[n, i], tx, ty, tz, row, terms[n], upstream[n], i, out[n, i])

@@ -3,9 +3,8 @@
 from typing import Any
 
 import numpy as np
-from numba import prange
 
-from slipwarp.kernels.compilation import compiled, kernel
+from slipwarp.kernels.compilation import Part, compiled, kernel, tasks
 
 Array = np.ndarray
 _NUDGE = 1e-4  # Voxels. It keeps rounding in the header from deciding which of two is nearer.
@@ -13,10 +12,10 @@ _HEAD_START = 1e-3  # The nearest voxel wins a tie. Settling ties by label would
 
 
 @kernel
-def vote(labels: Array, vectors: Array, matrix: Array, out: Array) -> None:
+def vote(part: Part, labels: Array, vectors: Array, matrix: Array, out: Array) -> None:
     """out[x] = labels near matrix @ (x, 1, vectors[:, x]). Over half a voxel outside, `out` stays as it is."""
-    for i in prange(out.shape[0]):
-        _vote_plane(labels, vectors, matrix, np.int64(i), out)
+    for i in tasks(part, out.shape[0]):
+        _vote_plane(labels, vectors, matrix, i, out)
 
 
 @compiled
