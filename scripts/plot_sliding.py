@@ -24,6 +24,7 @@ _DIAPHRAGM_MM = 18.0
 
 def main(scan: str, out: str, settings: str) -> None:
     source = Scan.prepare(read_image(scan), 2.0)
+    source = source.unmasked or source
     if source.lungs is None:
         raise slipwarp.InputError(f"Cannot use {scan}: it shows no lungs.")
     grid = source.image.grid

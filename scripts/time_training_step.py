@@ -1,6 +1,6 @@
 """Times one training step of the discontinuity paper's network and loss, against the same step from stock parts.
 
-python scripts/time_training_step.py [--shape '(96,128,128)'] [--repeats 5]
+python scripts/time_training_step.py [--shape '(96,128,128)'] [--repeats 5] [--device cuda]
 """
 
 import statistics
@@ -36,26 +36,28 @@ def stock(image: Tensor, ddf: Tensor) -> Tensor:
 
 
 def seconds_per_step(loss: Loss, image: Tensor, bfloat16: bool, repeats: int) -> float:
-    network = FieldUNet()
+    network = FieldUNet().to(image.device)
     optimizer, times = torch.optim.Adam(network.parameters(), 1e-4), []
     for _ in range(repeats + 1):
         began = time.perf_counter()
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+        with torch.autocast(image.device.type, torch.bfloat16, enabled=bfloat16):
             ddf = network(image)
         loss(image, ddf).backward()
         optimizer.step()
+        if image.is_cuda:
+            torch.cuda.synchronize()
         times.append(time.perf_counter() - began)
     return statistics.median(times[1:])
 
 
-def main(shape: tuple[int, int, int] = (96, 128, 128), repeats: int = 5) -> None:
-    image = blur(torch.randn(1, 2, *shape), 1.5)
+def main(shape: tuple[int, int, int] = (96, 128, 128), repeats: int = 5, device: str = "cpu") -> None:
+    image = blur(torch.randn(1, 2, *shape), 1.5).to(device)
     for bfloat16 in (False, True):
         theirs, mine = (seconds_per_step(loss, image, bfloat16, repeats) for loss in (stock, ours))
         precision = "bfloat16" if bfloat16 else "float32"
         print(
-            f"{precision} convolutions: stock {theirs:.2f} s, slipwarp {mine:.2f} s, {theirs / mine:.1f} times as fast"
+            f"{precision} convolutions: stock {theirs:.3f} s, slipwarp {mine:.3f} s, {theirs / mine:.1f} times as fast"
         )
 
 
