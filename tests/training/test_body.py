@@ -8,6 +8,7 @@ from tests.workflows import parsed
 import slipwarp
 from slipwarp.losses import DiceLoss
 from slipwarp.training import OrganObjective
+from slipwarp.training.batches import Batches
 from slipwarp.training.tables import write_tables
 from slipwarp.weights import shipped
 
@@ -42,6 +43,16 @@ def test_one_stage_trains_alone_and_the_rest_stay_frozen(train, tmp_path):
     trained = torch.load(tmp_path / "thorax/last.pt")["network"]
     assert any(not torch.equal(value, before[f"blocks.thorax.{key}"]) for key, value in trained.items())
     assert all(torch.equal(value, after[key]) for key, value in before.items() if "thorax" not in key)
+
+
+def test_beside_a_gpu_workers_are_no_forks_and_draw_the_same_samples(cohort, tmp_path, monkeypatch):
+    options = SMALL | {"dataset_dir": str(cohort), "output_dir": str(tmp_path), "prediction__spacing_mm": 9}
+    samples = parsed("body", "train", **options).get_parsed_content("train::trainer").settings["thorax"]["samples"]
+    expected = samples[0]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(type(samples), "draw", None)  # A fork would inherit this.
+    ((part,),) = Batches(samples, range(1), size=1, workers=1, pinned=False)
+    torch.testing.assert_close({key: values[0] for key, values in part.items()}, expected, rtol=0, atol=0.02)
 
 
 def test_a_stage_whose_predecessors_are_untrained_is_refused(train):

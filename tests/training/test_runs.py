@@ -194,6 +194,7 @@ def test_bad_input_met_by_a_worker_is_one_line(tmp_path, monkeypatch):
         raise InputError("Cannot read scan.nii.gz: it is cut short.")
 
     monkeypatch.setattr(Lines, "draw", unreadable)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # Only a forked worker gets the patch.
     with pytest.raises(InputError, match=r"^Cannot read scan.nii.gz: it is cut short.$"):
         toy(tmp_path, workers=1).run()
 

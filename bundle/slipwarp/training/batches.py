@@ -20,6 +20,8 @@ class Batches(Iterator[list[Sample]]):
             samples,
             batch_sampler=indices,
             num_workers=workers,
+            # Samples are aligned by autograd, which on a machine with a GPU refuses to run in a fork of its user.
+            multiprocessing_context="spawn" if workers and torch.cuda.is_available() else None,
             collate_fn=_parts,
             pin_memory=pinned,
             generator=torch.Generator(),  # Keeps the loader from drawing on the global one.
