@@ -1,6 +1,7 @@
 """Where the work runs."""
 
 import os
+import warnings
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar, cast
 
@@ -10,10 +11,17 @@ Item = TypeVar("Item")
 
 
 def default_device() -> str:
-    """A GPU if there is one, and under `torchrun` this process's own."""
-    if not torch.cuda.is_available():
+    """A GPU if this process can use one, and under `torchrun` its own. A forked worker may be barred from CUDA."""
+    if torch.cuda._is_in_bad_fork() or not torch.cuda.is_available():
         return "cpu"
-    return f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
+    device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
+    try:
+        torch.ones(1, device=device)
+    except RuntimeError as error:  # Any other fault, such as a full GPU, is reported where the device is used.
+        if "no kernel image" in str(error):
+            warnings.warn("This build of PyTorch does not support this GPU, so the CPU is used.", stacklevel=1)
+            return "cpu"
+    return device
 
 
 def moved(item: Item, device: torch.device | str) -> Item:
