@@ -62,3 +62,11 @@ def test_it_can_be_scripted_and_saved(padding_mode):
 def test_a_field_of_another_shape_is_refused():
     with pytest.raises(ValueError, match="does not fit"):
         Warp()(torch.zeros(1, 1, 4, 4, 4), torch.zeros(1, 3, 4, 4, 5))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_serves_other_fields():
+    torch.manual_seed(0)
+    image, ddf = torch.rand(1, 1, 5, 6, 7), torch.randn(1, 3, 5, 6, 7)
+    traced = torch.jit.trace(Warp(), (image, ddf))
+    torch.testing.assert_close(traced(image, -ddf), Warp()(image, -ddf))

@@ -23,9 +23,12 @@ def made_once(function: Maker) -> Maker:
         with torch.inference_mode(False):  # The tensor must also serve later calls that need gradients.
             return function(*arguments, **options)
 
-    # TorchScript looks for its twin on plain functions only.
-    cached = cast(Maker, wraps(function)(lambda *arguments, **options: make(*arguments, **options)))
-    return scripted_as(function)(cached)
+    @wraps(function)  # TorchScript looks for its twin on plain functions only.
+    def cached(*arguments: Any, **options: Any) -> Tensor:
+        # A trace is checked against a second one, which must record the same steps.
+        return (function if torch.jit.is_tracing() else make)(*arguments, **options)
+
+    return scripted_as(function)(cast(Maker, cached))
 
 
 def constant(values: tuple[Any, ...], like: Tensor) -> Tensor:

@@ -69,7 +69,7 @@ def define(schema: str, definition: Callable[..., Tensor], cpu: Fast, gpu: Fast 
             return definition(*arguments)
 
     def fastest(first: Tensor, *rest: Any) -> Tensor:
-        usable = first.dtype == torch.float32 and (first.is_cpu or has_triton())
+        usable = first.dtype == torch.float32 and (first.is_cpu or has_triton(first.device))
         return FastKernel.apply(first, *rest) if usable else anywhere(first, *rest)
 
     _LIBRARY.impl(name, anywhere, "CompositeImplicitAutograd")

@@ -1,12 +1,15 @@
 """A loss and its gradient, over and over. On a GPU, launching its many small kernels would take most of the time."""
 
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 _LATEST = threading.local()
+_RECORDING = threading.Lock()
 
 
 def can_replay(*losses: nn.Module | None) -> bool:
@@ -30,8 +33,10 @@ class Differentiated:
         if not (self.replay and point.is_cuda):
             return self._evaluate(point)
         if self.point is None:  # This call compiles kernels and copies constants.
-            self.point = torch.empty_like(point)
-            return self._evaluate(point)
+            self.point, outputs = torch.empty_like(point), self._evaluate(point)
+            # A graph needs this call's memory a second time, and cannot free any while it is recorded.
+            self.replay = torch.cuda.mem_get_info(point.device)[0] > torch.cuda.memory_reserved(point.device)
+            return outputs
         self.point.copy_(point)
         with torch.cuda.device(point.device):
             self.graph = self.graph or self._record(self.point)
@@ -48,7 +53,7 @@ class Differentiated:
         stream, last = vars(_LATEST).get(str(point.device)) or (torch.cuda.Stream(), None)
         graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        with _undisturbed(), torch.cuda.stream(stream):
             graph.capture_begin(pool=last and last.pool(), capture_error_mode="thread_local")
             try:
                 self.outputs = self._evaluate(point)
@@ -57,3 +62,16 @@ class Differentiated:
         torch.cuda.current_stream().wait_stream(stream)
         vars(_LATEST)[str(point.device)] = stream, graph
         return graph
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A process can record one graph at a time, and freeing an old one meanwhile spoils the recording."""
+    with _RECORDING:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()

@@ -60,7 +60,7 @@ def sample_definition(
     if ddf is not None:
         u, v, w = ddf.unsqueeze(-1).unbind(1)
         points = points + u * matrix[:, 4] + v * matrix[:, 5] + w * matrix[:, 6]
-    size = torch.tensor(image.shape[2:], dtype=image.dtype, device=image.device)
+    size = torch.stack([matrix.new_full([], n) for n in image.shape[2:]])  # A CUDA graph cannot copy from the CPU.
     inside = ((points >= -0.5) & (points < size - 0.5)).all(-1).unsqueeze(1)
     if nearest:
         points = torch.floor(points + 0.5)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from slipwarp.kernels.gpu import LAUNCHING
 from slipwarp.kernels.operators import Pullback
 
 _BLOCK = 256
@@ -20,7 +21,7 @@ def fast(
     def launch(job: tl.constexpr, upstream: Tensor, out: Tensor) -> Tensor:
         sizes = image.shape[1], *image.shape[2:], *shape
         options = float(fill or 0), int(ddf is not None), int(fill is not None), int(nearest)
-        with torch.cuda.device_of(image):
+        with LAUNCHING, torch.cuda.device_of(image):
             _sample[(-(-math.prod(shape) // _BLOCK), len(image))](
                 image, image if ddf is None else ddf, matrix, upstream, out, *sizes, *options, job.value, _BLOCK
             )

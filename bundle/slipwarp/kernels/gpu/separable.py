@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from slipwarp.kernels.gpu import LAUNCHING
 from slipwarp.kernels.operators import Pullback
 
 _BLOCK = 512
@@ -21,7 +22,7 @@ def fast(volume: Tensor, *matrices: Tensor) -> tuple[Tensor, Pullback]:
 
 def _apply(volume: Tensor, matrices: Sequence[Tensor], transposed: bool) -> Tensor:
     views = [matrix.T if transposed else matrix for matrix in matrices]
-    with torch.cuda.device_of(volume):
+    with LAUNCHING, torch.cuda.device_of(volume):
         # Shrinking first and growing last keeps the volumes in between small.
         for axis in sorted(range(3), key=lambda axis: views[axis].shape[0] / views[axis].shape[1]):
             view, shape = views[axis], list(volume.shape)
@@ -41,8 +42,9 @@ def _bands(matrix: Tensor, transposed: bool) -> Tensor:
     known = _BANDS.setdefault(matrix, {})
     if transposed not in known:
         view = matrix.T if transposed else matrix
-        known[transposed] = torch.empty(len(view), 2, dtype=torch.int32, device=matrix.device)
-        _find_band[(len(view),)](view, known[transposed], view.shape[1], *view.stride(), _BLOCK)
+        band = torch.empty(len(view), 2, dtype=torch.int32, device=matrix.device)
+        _find_band[(len(view),)](view, band, view.shape[1], *view.stride(), _BLOCK)
+        known[transposed] = band
     return known[transposed]
 
 
