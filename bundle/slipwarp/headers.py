@@ -59,6 +59,15 @@ def text_header(path: Path) -> tuple[dict[str, str], int]:
         return header, stream.tell()
 
 
+def voxel_file(path: Path) -> Path:
+    """The file that holds an image's voxels, which a MetaImage or NRRD header may name."""
+    header = (
+        text_header(path)[0] if has_suffix(path, ITK_SUFFIXES) and path.is_file() and os.access(path, os.R_OK) else {}
+    )
+    name = header.get("elementdatafile", header.get("datafile", "LOCAL"))
+    return path if name.upper() == "LOCAL" else path.parent / name
+
+
 def _promised_shape(path: Path) -> Sequence[int]:
     if path.is_dir():
         path = max((file for file in path.iterdir() if file.is_file()), key=lambda file: file.suffix.lower() == ".dcm")

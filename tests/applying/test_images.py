@@ -225,3 +225,33 @@ def test_a_result_in_memory_is_carried_and_measured_as_its_folder_is(breath):
     assert_same(Carrier.open(result).image(breath.moving, "ct"), read_image("out/warped.nii.gz"))
     assert_same(*(Carrier.open(source, inverse=True).image(breath.lungs, "other") for source in (result, "out")), 0.01)
     assert evaluate(result).figures == pytest.approx(evaluate("out", fixed=breath.fixed).figures, abs=0.01)
+
+
+def test_a_dose_difference_in_centigray_is_not_filled_with_air():
+    def difference(p):
+        return 30 * (p[..., 0] - 13) * (np.linalg.norm(p - (13, 15, 37), axis=-1) < 12)
+
+    assert kind_by_content(image_of(difference, WIDE)) == "other"
+
+
+def test_a_dose_to_add_must_reach_the_output_grid():
+    write_image(ramp(centred((5, 5, 5), 1.3, (900, 0, 0))), "far.nii")
+    with pytest.raises(InputError, match=r"Cannot add far\.nii: all of its dose lies outside"):
+        carried(ramp(OTHER), "--add", "far.nii")
+
+
+def test_an_output_does_not_replace_the_voxels_that_an_inputs_header_names():
+    write_image(ramp(WIDE), "a.mhd")
+    Path("a.mhd").rename("b.mhd")
+    with pytest.raises(InputError, match=r"a\.raw: it is one of the inputs"):
+        apply("shift", "b.mhd", "a.mhd")
+
+
+def test_the_fixed_volume_of_a_4d_file_is_not_carried_as_the_moving_one():
+    nib.save(nib.Nifti1Image(np.random.default_rng(0).random((5, 5, 5, 2), np.float32), np.eye(4)), "4d.nii")
+    fixed, moving = (read_image("4d.nii", series=n) for n in (0, 1))
+    stored_result(Path("phase"), constant_field(0.0, fixed.grid), moving.grid, fixed=fixed.source, moving=moving.source)
+    apply("phase", "4d.nii", "out.nii", series="1")
+    assert_same(read_image("out.nii"), moving)
+    with pytest.raises(InputError, match="matches the fixed scan"):
+        apply("phase", "4d.nii", "out.nii", series="0")

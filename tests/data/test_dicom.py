@@ -1,4 +1,6 @@
 import shutil
+import threading
+import warnings
 
 import numpy as np
 import pydicom
@@ -11,6 +13,7 @@ from tests.grids import OBLIQUE, assert_refused, assert_same, centred, from_sitk
 
 from slipwarp import headers
 from slipwarp.data import read_image, read_volumes, series_files, volume_names
+from slipwarp.data.dicom.slices import leniently
 from slipwarp.errors import InputError
 from slipwarp.geometry import Grid, Image
 
@@ -308,3 +311,20 @@ def test_two_real_acquisitions_in_one_series_are_listed_and_read_apart(real_data
         own = [path for path in folder.iterdir() if pydicom.dcmread(path).AcquisitionNumber == number]
         own.sort(key=lambda path: pydicom.dcmread(path).ImagePositionPatient[2])
         assert_same(read_image(folder, series=number), from_sitk(sitk.ReadImage(own)), 0)
+
+
+def test_two_threads_leave_the_warning_filters_as_they_were():
+    before, inside, finished = list(warnings.filters), threading.Event(), threading.Event()
+
+    def later():
+        with leniently():
+            inside.set()
+            finished.wait(5)
+
+    thread = threading.Thread(target=later)
+    with leniently():
+        thread.start()
+        inside.wait(0.2)  # Without a lock, it enters now and leaves last.
+    finished.set()
+    thread.join()
+    assert warnings.filters == before

@@ -188,3 +188,8 @@ def test_the_figures_agree_with_the_independent_scorer(real_data, cases, index):
     for key in expected.keys() - {"dice_lung_air", "dice_ribs", "dice_bone"}:
         tolerance = 0.03 * expected[key] if key.endswith("pct") else 0.001
         assert found[key] == pytest.approx(expected[key], abs=tolerance), key
+
+
+def test_the_figures_of_a_results_bare_field_do_not_replace_its_record():
+    with pytest.raises(InputError, match="one of the inputs"):
+        command("evaluate", "shift/field.nii.gz", "--output", "shift/result.json")

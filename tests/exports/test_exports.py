@@ -225,7 +225,7 @@ def test_scans_that_have_moved_or_were_never_recorded_can_be_given(dicom_result,
         (["t.h5"], {"spacing_mm": "fine"}, "positive number"),
         (["submission"], {"format": "learn2reg"}, "Give the file's name"),
         (["field.nii.gz"], {}, "one of the inputs"),
-        (["../f/CT0.dcm"], {}, "one of the inputs"),
+        (["../f/CT0.dcm"], {}, "DICOM CT file that slipwarp did not write"),
     ],
 )
 def test_a_wrong_command_changes_nothing(dicom_result, words, options, cause):

@@ -51,11 +51,6 @@ def test_axial_order_is_monais_superior_posterior_left_for_any_storage(storage):
     assert_same(restored(image, storage).axial(), Image(expected.as_tensor()[0], grid_of(expected)))
 
 
-@given(grids)
-def test_axial_vectors_return_to_their_own_voxels(grid):
-    assert_same(Field.from_axial(grid.axial().coordinates_mm(), grid), Field(grid.coordinates_mm(), grid), 1e-3)
-
-
 def test_a_meta_tensor_is_ras_unless_it_says_lps():
     values, affine = torch.zeros(1, *OBLIQUE.shape), torch.from_numpy(OBLIQUE.affine)
     assert_allclose(grid_of(MetaTensor(values, affine)).origin_mm, OBLIQUE.origin_mm * [-1, -1, 1])

@@ -134,3 +134,56 @@ def test_objects_on_real_scanners_series_are_valid(real_data, tmp_path, name):
         apply(str(out), str(tmp_path / source), str(tmp_path / "x.dcm"))
         assert validator_errors(tmp_path / "x.dcm") == []
     assert validator_errors(export(out, tmp_path / "x.dcm", spacing_mm=5)[0]) == []
+
+
+@pytest.fixture
+def still(scans, tmp_path, monkeypatch):
+    """The working folder holds `out`, a result without motion from scan 1 to scan 2."""
+    monkeypatch.chdir(tmp_path)
+    start, end = (read_image(scan).grid for scan in scans)
+    write_result(tmp_path / "out", constant_field((0, 0, 0), end), scans[1], scans[0])
+    return start, end
+
+
+def test_a_forgotten_output_does_not_cost_the_last_dose(still, tmp_path):
+    first, last = (write_rtdose(tmp_path / f"RD{n}.dcm", blob(0, still[0]), 1, beam=n) for n in (1, 2))
+    before = last.read_bytes()
+    with pytest.raises(InputError, match="RTDOSE file that slipwarp did not write"):
+        apply("out", str(first), str(last))
+    with pytest.raises(InputError, match="RTDOSE file that slipwarp did not write"):
+        export("out", last)
+    assert last.read_bytes() == before
+    for scale in (1, 2):
+        apply("out", str(first), "ours.dcm", scale=scale)
+    assert read_dose(tmp_path / "ours.dcm").image.values.max() == pytest.approx(100, abs=1)
+
+
+def test_an_earlier_sum_in_the_folder_of_its_parts_does_not_count_twice(still, scans, tmp_path):
+    write_result(tmp_path / "phase", constant_field((0, 0, 0), still[0]), scans[0], scans[0])
+    (tmp_path / "beams").mkdir()
+    for n in (1, 2):
+        write_rtdose(tmp_path / "beams" / f"RD{n}.dcm", blob(0, still[0]), 1, beam=n)
+    apply("phase", "beams", "beams/sum.dcm")
+    with pytest.raises(InputError, match=r"sum\.dcm: it was made from"):
+        apply("phase", "beams", "again.dcm")
+
+
+def test_a_label_map_of_the_destination_does_not_become_its_structures(still):
+    write_image(Image(blob(0, still[1]).values > 40, still[1]), "mask.nii")
+    with pytest.raises(InputError, match=r"matches the fixed scan.*--inverse"):
+        apply("out", "mask.nii", "RS.dcm")
+    apply("out", "mask.nii", "RS.dcm", inverse=True)
+    assert list(contours_in("RS.dcm")) == ["Label 1"]
+
+
+def test_another_phase_on_the_same_grid_is_not_taken_as_the_destination(still, tmp_path):
+    phase = write_ct(tmp_path / "phase", blob(0, still[1]), 3)
+    with pytest.raises(InputError, match="not the fixed DICOM series"):
+        apply("out", str(write_rtdose(tmp_path / "RD", blob(0, still[0]), 1)), "RD.dcm", fixed=str(phase))
+
+
+def test_the_grid_of_a_saved_field_does_not_cut_a_dicom_output(still, tmp_path):
+    dose = str(write_rtdose(tmp_path / "RD", blob(0, still[0]), 1))
+    write_image(blob(0, still[1].reindexed((4, 4, 4))), "corner.nii")
+    apply("out", dose, "RD.dcm", grid="corner.nii", save_field="field.nii")
+    assert read_dose(tmp_path / "RD.dcm").image.values.max() == pytest.approx(50, abs=0.5)

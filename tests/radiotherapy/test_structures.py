@@ -257,7 +257,7 @@ def test_no_input_or_slice_is_overwritten(route, scans, tmp_path):
     source = write_rtstruct(tmp_path / "RS.dcm", {"a": ball(5)}, 1)
     for output, cause in [
         (source, "inputs"),
-        (scans[1] / "CT0.dcm", "inputs"),
+        (scans[1] / "CT0.dcm", "DICOM CT file"),
         (scans[0] / "CT0.dcm", "DICOM CT file"),
     ]:
         with pytest.raises(InputError, match=cause):

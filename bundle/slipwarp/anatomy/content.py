@@ -61,7 +61,8 @@ def _has_air_peak(values: Tensor) -> bool:
     """Noise about zero, as in a PET or a dose difference, is negative too, but thins out towards -1000."""
     few = values[::2, ::3, ::3]
     air, between = (((few >= low) & (few < low + 400)).count_nonzero().item() for low in (-1100, -700))
-    return air > between or (air + between < 0.01 * few.numel() and few.max().item() > 0 > few.min().item() > -700)
+    is_windowed = air + between < 0.01 * few.numel() and few.max().item() > 0 > few.min().item() > -700
+    return air > between or (is_windowed and few.count_nonzero().item() > 0.75 * few.numel())  # Dose has many zeros.
 
 
 def _flat_share(values: Tensor) -> float:

@@ -80,7 +80,8 @@ def apply(
     _refuse_unused("landmark files", bool(landmark_files), frame=frame)
     _refuse_unused("images", bool(images), kind=kind, fill=fill, series=series)
     _refuse_unused("one dose", is_radiotherapy or len(routes) == len(images) == 1, **dose_options)
-    has_grid = bool(images or save_field) or (is_radiotherapy and output.suffix.lower() != ".dcm")
+    to_dicom = has_suffix(output, (".dcm",))
+    has_grid = bool(images or save_field) or (is_radiotherapy and not to_dicom)
     _refuse_unused("outputs that are images", has_grid, grid=grid, spacing_mm=spacing_mm)
 
     scans = [None if scan is None else read_image(scan, "scan") for scan in (fixed, moving)]
@@ -98,7 +99,8 @@ def apply(
 
     job = ImageJob(carrier, _grid_of(grid), spacing_mm, kind, fill, series, scale, added, force)
     if is_radiotherapy:
-        route = Route(lambda: carrier.field(job.output_grid()), carrier.points, carrier.source, carrier.target)
+        pull = carrier.field if to_dicom else lambda: carrier.field(job.output_grid())
+        route = Route(pull, carrier.points, carrier.source, carrier.target, job.check_side)
         notes = carry_files(route, paths, output, added, scale)
     else:
         notes = []

@@ -17,6 +17,7 @@ from slipwarp.geometry import AIR_HU, Grid, Image
 from slipwarp.geometry.extent import contains, spread_points
 from slipwarp.geometry.field import Kind
 from slipwarp.headers import NIFTI_SUFFIXES, check_size, has_suffix
+from slipwarp.radiotherapy.dose_warping import as_it_lies
 
 KINDS: dict[str, Kind] = {"ct": "ct", "labels": "labels", "dose": "other", "pet": "other", "other": "other"}
 _NAMES = {"ct": "CT", "labels": "labels", "other": "intensities, such as dose or PET"}
@@ -66,7 +67,7 @@ class ImageJob:
         for other in map(read_image, self.add):
             if not self.force and (doubt := self.carrier.reversed().links[0].doubt(described(other), "it")):
                 raise InputError(f"Cannot add {other.name}: {doubt}. Carry it there first, or add --force.")
-            carried.values.add_(other.resampled(grid, fill=0).values)
+            carried.values.add_(as_it_lies(other, grid))
         write_image(carried, output)
         if kind == "labels" and has_suffix(path, NIFTI_SUFFIXES) and has_suffix(output, NIFTI_SUFFIXES):
             _copy_label_names(path, output)
@@ -80,11 +81,14 @@ class ImageJob:
             raise InputError(f"Cannot scale or add to {image.name}, which is taken as {_NAMES[kind]}; add --kind dose.")
         return kind
 
+    def check_side(self, image: Image) -> None:
+        if not self.force and (doubt := self.carrier.links[0].doubt(described(image), "it")):
+            raise InputError(f"Cannot use {image.name}: {doubt}. Add or drop --inverse, or add --force.")
+
     def _check_place(self, image: Image, grid: Grid) -> None:
         if self.force:
             return
-        if doubt := self.carrier.links[0].doubt(described(image), "it"):
-            raise InputError(f"Cannot use {image.name}: {doubt}. Add or drop --inverse, or add --force.")
+        self.check_side(image)
         # Either box may be too small for the other's points to hit it.
         pulled = self.carrier.field(grid).map_points(spread_points(grid))
         if not (

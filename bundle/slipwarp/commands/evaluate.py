@@ -66,12 +66,13 @@ def evaluate(
 
     refuse_oversized(*results, *filter(None, files.values()))
     from slipwarp.data.outputs import check_writable, staged, write_table
-    from slipwarp.data.stored import RECORD
+    from slipwarp.data.stored import FIELD, RECORD
     from slipwarp.evaluation import compare
 
     if output:
         given = [Path(name).expanduser() for name in (*results, *filter(None, files.values()))]
-        check_writable(target.parent, [target.name], [*given, *(path / RECORD for path in given if path.is_dir())])
+        records = [target.parent / RECORD] if (target.parent / FIELD).exists() else []
+        check_writable(target.parent, [target.name], [*given, *records])
     options: dict[str, Any] = {name: value for name, value in (files | {"frame": frame}).items() if value}
     names = [name.strip() for name in organs.split(",") if name.strip()]
     found = compare(chains, organs=names or None, label_values=label_values, force=force, **options)

@@ -141,11 +141,14 @@ class Carrier:
         for end, scan, side in ((0, moving, "moving"), (-1, fixed, "fixed")):
             if scan is not None:
                 own = "fixed" if (side == "fixed") != links[end].inverse else "moving"
-                known = recorded_grid(getattr(links[end], own))
+                recorded = getattr(links[end], own)
+                known, series = recorded_grid(recorded), (recorded.get("series_uid"), scan.source.get("series_uid"))
                 if known and not same_voxels(known, scan.grid):
                     raise InputError(
                         f"Cannot use {scan.name}: it is not on the {own} scan's grid of {links[end].name}."
                     )
+                if all(series) and series[0] != series[1]:  # The phases of a 4D-CT share their grid.
+                    raise InputError(f"Cannot use {scan.name}: it is not the {own} DICOM series of {links[end].name}.")
                 record: dict[str, Any] = {own: described(scan)}
                 links[end] = replace(links[end], **record)
         return Carrier(tuple(links))
@@ -212,6 +215,8 @@ class Carrier:
 def _likeness(a: ScanRecord, b: ScanRecord) -> set[str]:
     """In which ways two records are known to describe one scan."""
     shared = {key for key in ("path", "series_uid", "frame_of_reference_uid") if a.get(key) and a[key] == b.get(key)}
+    if "path" in shared and a.get("series") == b.get("series"):
+        shared.add("volume")  # Both scans may come from one 4D file.
     first, second = recorded_grid(a), recorded_grid(b)
     return shared | ({"grid"} if first and second and same_voxels(first, second) else set())
 

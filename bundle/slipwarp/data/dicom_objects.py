@@ -13,12 +13,14 @@ from pydicom.uid import UID, ImplicitVRLittleEndian, generate_uid
 from torch import Tensor
 
 import slipwarp
-from slipwarp.data.dicom import Slice, find_stack
+from slipwarp.data.dicom import Slice, find_stack, is_dicom
 from slipwarp.data.dicom.slices import leniently
 from slipwarp.data.images import naming
+from slipwarp.errors import InputError
 from slipwarp.geometry import Grid
 from slipwarp.geometry.resampling import permute_space
 
+_MAKER = "slipwarp"
 _ALWAYS_PRESENT = (
     *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "PositionReferenceIndicator"),
     *("StudyDate", "StudyTime", "StudyID", "AccessionNumber", "ReferringPhysicianName"),
@@ -51,10 +53,6 @@ class DicomScan:
             header.StudyInstanceUID = header.get("StudyInstanceUID") or generate_uid(entropy_srcs=[uids[1]])
             header.decode()  # Text leaves this file's character set.
         return cls(header, stack.slices)
-
-    @property
-    def files(self) -> list[Path]:
-        return list(dict.fromkeys(one.path for one in self.slices))
 
     def references(self) -> list[Dataset]:
         """To each file, whole."""
@@ -116,10 +114,20 @@ def new_object(sop_class: str, modality: str, description: str, scan: Dataset) -
         SeriesInstanceUID=generate_uid(None),
         SeriesNumber=900,
         SeriesDescription=description,
-        Manufacturer="slipwarp",
-        ManufacturerModelName="slipwarp",
+        Manufacturer=_MAKER,
+        ManufacturerModelName=_MAKER,
         SoftwareVersions=slipwarp.__version__,
     )
+
+
+def check_replaceable(path: Path) -> None:
+    """Refuse to replace another program's DICOM file, such as the last of `RD*.dcm` when the output is forgotten."""
+    with naming(str(path)), leniently():
+        if path.is_file() and is_dicom(path):
+            header = dcmread(path, force=True, specific_tags=["Modality", "Manufacturer"])
+            if header.get("Manufacturer") != _MAKER:
+                kind = f"a DICOM {header.get('Modality', 'image')} file that slipwarp did not write"
+                raise InputError(f"Cannot write {path}: it is {kind}. Choose another name.")
 
 
 def write_object(dataset: Dataset, path: Path) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from isal import isal_zlib
 
 from slipwarp.geometry import Grid
-from slipwarp.headers import ITK_SUFFIXES, text_header
+from slipwarp.headers import ITK_SUFFIXES, text_header, voxel_file
 
 IMAGE_SUFFIXES = ITK_SUFFIXES
 TRANSFORM_SUFFIXES = (".tfm", ".txt", ".mat", ".h5")
@@ -97,9 +97,8 @@ def _verify_checksum(path: Path) -> None:
     """ITK unpacks MetaImage and NRRD without testing their checksum, and would return damaged voxels."""
     header, start = text_header(path)
     packed = header.get("compresseddata", header.get("encoding", "")).lower() in ("true", "gz", "gzip")
-    name = header.get("elementdatafile", header.get("datafile", "LOCAL"))
-    if name.upper() != "LOCAL":
-        path, start = path.parent / name, 0
+    if (detached := voxel_file(path)) != path:
+        path, start = detached, 0
     if not packed or not path.is_file() or any(header.get(key, "0") != "0" for key in ("lineskip", "headersize")):
         return
     with path.open("rb") as stream:

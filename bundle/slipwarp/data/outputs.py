@@ -12,6 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from slipwarp.errors import InputError
+from slipwarp.headers import voxel_file
 
 _SCRATCH, _LOCK = ".unfinished-", ".slipwarp.lock"
 _NEW, _OLD, _PLAN = "new", "old", ".moving.json"
@@ -25,7 +26,7 @@ def check_writable(folder: Path, names: Iterable[str], inputs: Iterable[Path] = 
         raise InputError(f"Cannot write to {folder}: {nearest} is a file, not a folder.")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise InputError(f"Cannot write to {folder}: {nearest} is read-only.")
-    sources = [path for path in inputs if path.exists()]
+    sources = [file for path in inputs for file in {path, voxel_file(path)} if file.exists()]
     for target in (folder / name for name in names):
         if target.is_dir():
             raise InputError(f"Cannot write {target}: it is a folder.")

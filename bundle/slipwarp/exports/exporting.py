@@ -8,7 +8,7 @@ from typing import Any
 from slipwarp.anatomy import kind_of
 from slipwarp.data import read_image, write_field
 from slipwarp.data.carrier import same_voxels
-from slipwarp.data.dicom_objects import DicomScan
+from slipwarp.data.dicom_objects import DicomScan, check_replaceable
 from slipwarp.data.outputs import check_writable, staged
 from slipwarp.data.stored import FILES, WARPED, Side, StoredResult, described, recorded_grid
 from slipwarp.errors import InputError
@@ -65,7 +65,8 @@ def export(
     names = [elastix.field_name(path), path.name] if format == "elastix" else [path.name]
     inputs = [*(result.folder / name for name in FILES), *(Path(s["path"]) for s in scans.values() if "path" in s)]
     series = [_series(result, side, scans[side]) for side in sides] if format == "dicom" else []
-    check_writable(path.parent, names, [*inputs, *(file for scan in series for file in scan.files)])
+    check_writable(path.parent, names, inputs)
+    check_replaceable(path)
 
     whole = result.field.invert(_known_grid(result, scans["moving"])) if inverse else result.field
     field = whole.resampled(whole.grid.coarsened(spacing_mm)) if spacing_mm else whole

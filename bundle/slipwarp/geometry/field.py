@@ -63,12 +63,6 @@ class Field:
         """From MONAI's convention: (3, X, Y, Z) in voxels, channel i along array axis i."""
         return cls(transform_vectors(grid.voxel_edges_mm, ddf_voxels), grid)
 
-    @classmethod
-    def from_axial(cls, vectors_mm: Tensor, grid: Grid) -> "Field":
-        """On `grid`, from vectors that lie on `grid.axial()`."""
-        order, flips = grid.axial_order()
-        return cls(restore_order(vectors_mm.flip([1 + axis for axis in flips]) if flips else vectors_mm, order), grid)
-
     def to(self, device: torch.device | str) -> "Field":
         return Field(self.vectors_mm.to(device), self.grid)
 
@@ -121,7 +115,7 @@ class Field:
             vectors = Inverse(then.vectors_mm, then.grid).on_grid(self.grid, self.vectors_mm)
             return Field(vectors.to(self.vectors_mm.device), self.grid)
         second = resample(then.vectors_mm.to(self.vectors_mm), then.grid, self.grid, self.vectors_mm)
-        return Field(second + self.vectors_mm, self.grid)
+        return Field(second.add_(self.vectors_mm), self.grid)
 
     def invert(self, grid: Grid | None = None) -> "Field":
         """The field from moving to fixed, on `grid`: usually the moving scan's, by default this field's."""

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from monai.metrics import compute_hausdorff_distance
-
 from slipwarp.geometry import Field, Image
+from slipwarp.metrics.surfaces import compare_labels
 
 
 def organ_overlap(
@@ -15,15 +14,11 @@ def organ_overlap(
     Organ i has the value i + 1. An organ that lands wholly outside has Dice 0 and no distance.
     """
     warped = (field if field.grid.matches(fixed.grid) else field.resampled(fixed.grid)).warp(moving, "labels")
+    maps = [Image(labels.values.int().where(labels.values <= len(organs), 0), fixed.grid) for labels in (fixed, warped)]
     figures = {}
-    for value, organ in enumerate(organs, start=1):
-        a, b = fixed.values.cpu() == value, warped.values.cpu() == value
-        if a.any() and (moving.values == value).any():
-            figures[f"dice_{organ}"] = 200 * int((a & b).count_nonzero()) / int(a.count_nonzero() + b.count_nonzero())
-            if distances and b.any():
-                spacing = fixed.grid.spacing_mm.tolist()
-                distance = compute_hausdorff_distance(
-                    b[None, None], a[None, None], True, percentile=95, spacing=spacing
-                )
-                figures[f"hd95_{organ}_mm"] = distance.item()
+    for value, found in compare_labels(maps[0], maps[1], distances).items():
+        if (moving.values == value).any():
+            figures[f"dice_{organs[value - 1]}"] = float(found["dice"])
+            if "hd95_mm" in found:
+                figures[f"hd95_{organs[value - 1]}_mm"] = found["hd95_mm"]
     return figures

@@ -9,7 +9,7 @@ import torch
 
 from slipwarp.data import file_names, itk_formats, nifti, read_image, write_image
 from slipwarp.data.dicom.slices import leniently
-from slipwarp.data.dicom_objects import DicomScan
+from slipwarp.data.dicom_objects import DicomScan, check_replaceable
 from slipwarp.data.images import naming
 from slipwarp.data.labels import header_names
 from slipwarp.data.outputs import check_writable, staged
@@ -51,11 +51,9 @@ def carry_files(
     to_folder = not is_dose and (output.is_dir() or not output.suffix)
     if not (_is_dicom(output) or _is_image(output) or to_folder):
         raise InputError(f"Cannot write {output}: end its name in .dcm for DICOM, or in .nii.gz, .mha or .nrrd.")
-    slices = route.scan.files if _is_dicom(output) and route.scan else []
     if not to_folder:
-        check_writable(output.parent, file_names(output), [*inputs, *add, *slices])
-        if modality(output) not in (None, "RTSTRUCT", "RTDOSE"):
-            raise InputError(f"Cannot write {output}: it is a DICOM {modality(output)} file. Choose another name.")
+        check_writable(output.parent, file_names(output), [*inputs, *add])
+        check_replaceable(output)
     with leniently():
         if is_dose:
             return _carry_doses(route, inputs, output, add, scale)
@@ -133,8 +131,9 @@ def _carry_structures(route: Route, path: Path, output: Path) -> list[str]:
 def _outline_labels(route: Route, path: Path, output: Path) -> list[str]:
     if not route.scan:
         raise InputError(f"Cannot write {output}: {path} is no RTSTRUCT or RTDOSE, and the destination is not DICOM.")
+    route.check_side(labels := read_image(path))
     with naming(str(path)):
-        shapes = warping.shapes_of_labels(route, read_image(path), dict(header_names(path)))
+        shapes = warping.shapes_of_labels(route, labels, dict(header_names(path)))
     if all(warping.share_outside(route, shape) == 1 for shape in shapes):
         raise InputError(f"Cannot use {path}: all of its labels lie outside the registered scans.")
     return _write_contours(route, shapes, path, output, route.scan, "labels")

@@ -22,8 +22,16 @@ def summed(route: Route, carried: Sequence[Image], added: Sequence[Image], scale
             raise InputError(f"Cannot use {dose.name}: all of its dose lies outside the registered scans.")
         total.add_(warped, alpha=scale)
     for dose in added:
-        total += dose.resampled(grid, fill=0).values
+        total += as_it_lies(dose, grid)
     return Image(total, grid)
+
+
+def as_it_lies(dose: Image, grid: Grid) -> torch.Tensor:
+    """A dose of the destination scan, on `grid`."""
+    values = dose.resampled(grid, fill=0).values
+    if dose.values.any() and not values.any():
+        raise InputError(f"Cannot add {dose.name}: all of its dose lies outside the output grid. Carry it there first.")
+    return values
 
 
 def dose_grid(route: Route, carried: Sequence[Image], added: Sequence[Image]) -> Grid:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, permutations
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +68,14 @@ def check_summable(doses: Sequence[Dose]) -> None:
 
 
 def check_distinct(doses: Sequence[Dose]) -> None:
-    """Planning systems export a plan's dose beside the doses of its beams, which together would count twice."""
+    """Planning systems export a plan's dose beside the doses of its beams, which together would count twice.
+
+    So would an earlier sum that was written into the folder of its parts.
+    """
+    for part, whole in permutations(doses, 2):
+        sources = whole.header.get("ReferencedInstanceSequence", ())
+        if any(source.get("ReferencedSOPInstanceUID") == part.header.SOPInstanceUID for source in sources):
+            raise InputError(f"Cannot add {whole.image.name}: it was made from {part.image.name}. Give one of the two.")
     for first, second in combinations(doses, 2):
         kinds = first.header.DoseSummationType, second.header.DoseSummationType
         if kinds[0] != kinds[1] and _plans([first]).keys() & _plans([second]).keys():

@@ -11,8 +11,9 @@ from pydicom.dataset import Dataset
 from pydicom.uid import generate_uid
 
 from slipwarp.data.dicom_objects import DicomScan
+from slipwarp.data.stored import recorded_grid
 from slipwarp.errors import InputError
-from slipwarp.geometry import Field, Grid
+from slipwarp.geometry import Field, Grid, Image
 
 _FRAME, _SERIES = "frame_of_reference_uid", "series_uid"
 
@@ -21,13 +22,15 @@ _FRAME, _SERIES = "frame_of_reference_uid", "series_uid"
 class Route:
     """`pull` gives the field on the destination's grid, and `push_points` takes (N, 3) points the opposite way.
 
-    `source` and `target` describe the two scans, as `StoredResult.source` does.
+    `source` and `target` describe the two scans, as `StoredResult.source` does. `check_side` refuses an image that
+    seems to lie on the destination.
     """
 
     pull: Callable[[], Field]
     push_points: Callable[[np.ndarray], np.ndarray]
     source: Mapping[str, Any]
     target: Mapping[str, Any]
+    check_side: Callable[[Image], None] = lambda _: None
 
     @cached_property
     def field(self) -> Field:
@@ -41,7 +44,7 @@ class Route:
 
     @property
     def source_grid(self) -> Grid:
-        return Grid(self.source["shape"], self.source["affine_lps_mm"]) if "shape" in self.source else self.field.grid
+        return recorded_grid(self.source) or self.field.grid
 
     def destination(self, original: Dataset) -> DicomScan:
         """The patient, study and frame of reference for the carried file.

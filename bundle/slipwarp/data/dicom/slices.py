@@ -1,6 +1,7 @@
 """Where each slice of a DICOM file lies and what it belongs to, from the header alone."""
 
 import re
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,6 +47,7 @@ _KEPT = (
 _PLACE = "ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing"
 _FIRST_ELEMENT = re.compile(rb"[\x02\x08]\x00[\x00-\x18]\x00(UL|CS|DA|UI|[\x04-\x40]\x00\x00\x00)")
 _NOT_SCANS = "RTDOSE", "RTIMAGE", "SEG"
+_FILTERS_LOCK = threading.RLock()  # The warning filters are global, and two threads would restore each other's.
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +104,7 @@ def read_slices(path: Path) -> list[Slice]:
 @contextmanager
 def leniently() -> Iterator[None]:
     """pydicom warns of each value that breaks the standard, as many that anonymisers write do."""
-    with warnings.catch_warnings():
+    with _FILTERS_LOCK, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="pydicom")
         yield
 
