@@ -124,6 +124,17 @@ def test_a_composite_of_linear_transforms_is_one_matrix(tmp_path, suffix):
     assert_allclose(read_transform(path) @ [10, 20, 30, 1], [*transform.TransformPoint((10, 20, 30)), 1])
 
 
+@pytest.mark.parametrize("linear", [[], [RIGID, AFFINE]], ids=["as exported", "as from ANTs"])
+def test_a_composite_that_starts_with_a_field_moves_points_as_in_itk(tmp_path, capfd, linear):
+    write_field(FIELD, tmp_path / "warp.nii")
+    warp, path = sitk_transform(tmp_path / "warp.nii"), tmp_path / "Composite.h5"
+    sitk.WriteTransform(transform := sitk.CompositeTransform([*linear, warp]), path)
+    points = FIELD.grid.resized((3, 4, 2)).points_mm().reshape(-1, 3)
+    assert_allclose(read_transform(path).map_points(points), list(map(transform.TransformPoint, points)), atol=1e-3)
+    sitk.WriteTransform(sitk.CompositeTransform([warp, RIGID]), path)
+    assert_refused(read_transform, path, "a field with linear ones after it", capfd)
+
+
 @pytest.mark.parametrize(
     "transform",
     [sitk.BSplineTransform(3), sitk.Euler2DTransform(), sitk.CompositeTransform([RIGID, sitk.BSplineTransform(3)])],

@@ -11,10 +11,21 @@ import pytest
 import SimpleITK as sitk
 from scipy.ndimage import map_coordinates
 from tests.dicom_objects import needs, run, validator_errors, write_ct, write_result
-from tests.grids import centred, field_of, from_sitk, image_of, rotation, sitk_transform, texture, to_sitk, waves
+from tests.grids import (
+    assert_same,
+    centred,
+    field_of,
+    from_sitk,
+    image_of,
+    rotation,
+    sitk_transform,
+    texture,
+    to_sitk,
+    waves,
+)
 
 from slipwarp.commands.export import export as command
-from slipwarp.data import read_field, read_image, write_image
+from slipwarp.data import read_field, read_image, read_transform, write_image
 from slipwarp.errors import InputError
 from slipwarp.exports import export, spatial_registration
 from slipwarp.geometry import Image
@@ -76,6 +87,10 @@ def through_itk(result, transform):
 def test_itk_reproduces_the_warped_scan(result, tmp_path, name):
     [path] = export(result, tmp_path / name)
     assert_reproduces(result, through_itk(result, sitk.ReadTransform(path) if name == "t.h5" else sitk_transform(path)))
+
+
+def test_an_exported_transform_is_read_back(result, tmp_path):
+    assert_same(read_transform(export(result, tmp_path / "t.h5")[0]), read_field(result / "field.nii.gz"))
 
 
 @pytest.mark.parametrize("name", ["t.nii.gz", "t.nrrd", "t.mha"])

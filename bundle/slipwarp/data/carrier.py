@@ -16,7 +16,7 @@ from slipwarp.data.stored import FILES, RECORD, ScanRecord, StoredResult, descri
 from slipwarp.errors import InputError
 from slipwarp.geometry import Field, Grid, Image
 from slipwarp.geometry.extent import contains, spread_points
-from slipwarp.geometry.field import Kind, transform_vectors
+from slipwarp.geometry.field import Kind
 from slipwarp.headers import MOST_VOXELS
 
 INVERSE = "inverse:"
@@ -77,10 +77,7 @@ class Link:
         own = self.transform
         if not isinstance(own, Field):
             matrix = np.linalg.inv(own) if self.inverse else own
-            vectors = Field.from_affine(matrix, grid).vectors_mm
-            if after is not None:
-                vectors += transform_vectors(matrix[:3, :3], after.vectors_mm.cpu())
-            return Field(vectors, grid)
+            return Field.from_affine(matrix, grid) if after is None else after.then_linear(matrix)
         if after is not None:
             return after.compose(own, self.inverse)
         return own.invert(grid) if self.inverse else own if own.grid.matches(grid) else own.resampled(grid)

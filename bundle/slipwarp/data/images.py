@@ -120,12 +120,18 @@ def read_transform(source: Any) -> np.ndarray | Field:
     if is_path(source) and not has_suffix(Path(source), itk_formats.TRANSFORM_SUFFIXES):
         return read_field(source)
     with naming(str(source) if is_path(source) else "the initial transform"):
-        matrix = itk_formats.read_affine(_existing(source)) if is_path(source) else np.array(source, np.float64)
+        matrix, displacements = (
+            itk_formats.read_transform(_existing(source)) if is_path(source) else (np.array(source, np.float64), None)
+        )
         if matrix.shape != (4, 4) or not np.isfinite(matrix).all() or not np.allclose(matrix[3], [0, 0, 0, 1]):
             raise ValueError("it is not a 4x4 matrix whose last row is 0, 0, 0, 1")
         if np.linalg.matrix_rank(matrix) < 4:
             raise ValueError("it flattens space, and cannot be inverted")
-        return matrix
+        if displacements is None:
+            return matrix
+        vectors = _finite_tensor(itk_formats.voxels(displacements)).movedim(-1, 0)
+        grid = squared_up(Grid(vectors.shape[1:], itk_formats.affine_lps_mm(displacements)))
+        return Field(vectors, grid).then_linear(matrix)
 
 
 def write_image(image: Image, path: str | os.PathLike[str]) -> None:

@@ -116,13 +116,25 @@ def _sizes(header: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return tuple(map(header.GetDimensions, range(header.GetNumberOfDimensions()))), (components,) * (components > 1)
 
 
-def read_affine(path: Path) -> np.ndarray:
-    """A linear ITK transform as a 4x4 matrix."""
+def read_transform(path: Path) -> tuple[np.ndarray, Any]:
+    """An ITK transform as a 4x4 matrix, and the image of any displacements that move points before it does.
+
+    That is the order in ANTs' composite transform.
+    """
     import itk
 
     with _quietly("it is damaged or not an ITK transform file"):
-        transforms = itk.transformread(str(path))
-    if len(transforms) != 1 or not transforms[0].IsLinear() or transforms[0].GetInputSpaceDimension() != 3:
-        raise ValueError("it does not hold exactly one linear 3D transform; give anything else as a displacement field")
-    origin, *units = (np.array(transforms[0].TransformPoint(p.tolist())) for p in np.eye(4, 3, k=-1))
-    return np.vstack([np.column_stack([*(unit - origin for unit in units), origin]), [0, 0, 0, 1]])
+        parts = itk.transformread(str(path))
+    is_single, displacements = len(parts) == 1 and parts[0].GetInputSpaceDimension() == 3, None
+    if is_single and (whole := parts[0]).GetNameOfClass() == "CompositeTransform":
+        parts = [whole.GetNthTransform(n) for n in range(whole.GetNumberOfTransforms())]
+    if is_single and parts and parts[-1].GetNameOfClass() == "DisplacementFieldTransform":
+        displacements = itk.down_cast(parts.pop()).GetDisplacementField()
+    if not is_single or not all(part.IsLinear() for part in parts):
+        raise ValueError(
+            "it is neither one linear 3D transform, nor a field with linear ones after it; give it as a field's image"
+        )
+    points = np.eye(4, 3, k=-1)
+    for part in reversed(parts):
+        points = np.array([part.TransformPoint(point.tolist()) for point in points])
+    return np.vstack([np.c_[(points[1:] - points[0]).T, points[0]], [0, 0, 0, 1]]), displacements

@@ -117,6 +117,11 @@ class Field:
         second = resample(then.vectors_mm.to(self.vectors_mm), then.grid, self.grid, self.vectors_mm)
         return Field(second.add_(self.vectors_mm), self.grid)
 
+    def then_linear(self, transform: np.ndarray) -> "Field":
+        """The field that moves points by this field and then by a 4x4 matrix in LPS mm."""
+        vectors = transform_vectors(transform[:3, :3], self.vectors_mm)
+        return Field(vectors.add_(Field.from_affine(transform, self.grid).vectors_mm.to(vectors.device)), self.grid)
+
     def invert(self, grid: Grid | None = None) -> "Field":
         """The field from moving to fixed, on `grid`: usually the moving scan's, by default this field's."""
         grid = grid or self.grid
