@@ -133,6 +133,12 @@ def test_slip_is_the_jump_along_the_wall_and_smooth_motion_has_none(breath):
     assert true["slip_mean_mm"] > 4 * smoothed["slip_mean_mm"] and true["slip_mean_mm"] > 5
 
 
+def test_a_ct_with_1024_added_gives_the_same_figures(breath):
+    scans = (Image(breath.fixed.values.round() + offset, breath.fixed.grid) for offset in (0, 1024))
+    plain, offset = (evaluate(breath.truth, fixed=scan).figures for scan in scans)
+    assert offset == pytest.approx(plain) and offset["slip_mean_mm"] > 5
+
+
 def test_a_result_finds_its_fixed_scan_and_lends_it_to_the_fields_beside_it(breath, breath_files):
     stored_result(Path("truth"), breath.truth, breath.moving.grid, "it is wrong", fixed={"path": str(breath_files[0])})
     found = figures("truth", "truth/field.nii.gz")

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from slipwarp.anatomy import TISSUE_HU, body_and_lungs, foreground, kind_of
+from slipwarp.anatomy import TISSUE_HU, body_and_lungs, foreground, in_hounsfield, kind_of
 from slipwarp.errors import InputError
 from slipwarp.geometry import AIR_HU, Field, Grid, Image
 from slipwarp.geometry.extent import contains
@@ -24,6 +24,7 @@ def field_figures(field: Field, fixed: Image | None, moving: Grid | None, backwa
         fixed = Image(torch.zeros(1).expand(field.grid.shape), field.grid)
         body, lungs = Image(torch.ones(1, 1, 1), field.grid.axial().resized((1, 1, 1))), None
     else:
+        fixed = in_hounsfield(fixed)
         body, lungs = _masks(fixed)
     on_scan = field if field.grid.matches(fixed.grid) else field.resampled(fixed.grid)
     figures = jacobian_figures(on_scan, fixed, body, None)
