@@ -12,7 +12,8 @@ from pydicom import Dataset, uid
 from tests.grids import OBLIQUE, assert_refused, assert_same, centred, from_sitk, grids, image_of, texture
 
 from slipwarp import headers
-from slipwarp.data import read_image, read_volumes, series_files, volume_names
+from slipwarp.data import read_image, read_volumes, volume_names
+from slipwarp.data.dicom import find_stack
 from slipwarp.data.dicom.slices import leniently
 from slipwarp.errors import InputError
 from slipwarp.geometry import Grid, Image
@@ -116,7 +117,7 @@ def test_slices_in_any_orientation_and_order_lie_where_their_headers_say(tmp_pat
 
 def test_the_files_are_listed_in_the_order_of_the_slices(tmp_path):
     write_series(tmp_path)
-    positions = [pydicom.dcmread(path).ImagePositionPatient for path in series_files(tmp_path)]
+    positions = [pydicom.dcmread(path).ImagePositionPatient for path in find_stack(tmp_path).files]
     np.testing.assert_allclose(positions, read_image(tmp_path).grid.points_mm()[0, 0], atol=1e-4)
 
 

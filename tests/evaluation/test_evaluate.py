@@ -173,6 +173,14 @@ def test_named_points_in_another_order_are_refused():
         evaluate("shift", fixed_points="fixed.csv", moving_points="moving.csv")
 
 
+def test_a_point_that_slicers_table_calls_undefined_is_left_out():
+    header = "label,l,p,s,defined,selected,visible,locked,description\n"
+    Path("fixed.csv").write_text(f"{header}a,10,20,30,1,1,1,0,\nb,11,20,30,0,1,1,0,\n")
+    Path("moving.csv").write_text(f"{header}a,13,15,37,1,1,1,0,\nb,18,15,37,1,1,1,0,\n")
+    found = figures("shift", *POINTS)["shift"]
+    assert (found["landmarks"], found["tre_max_mm"]) == pytest.approx((1, 0), abs=1e-4)
+
+
 def test_indices_also_get_the_error_snapped_to_voxels():
     stored_result(Path("near"), constant_field((0.4, 0, 2), GRID), GRID)
     Path("fixed.csv").write_text("6 6 3\n")

@@ -90,12 +90,6 @@ def volume_names(source: ImageSource) -> list[str]:
         return [str(index) for index in range(counts[0])]
 
 
-def series_files(source: str | os.PathLike[str], series: str | int | None = None) -> list[Path]:
-    """The DICOM files that `read_image` takes, in the order of its slices. A multi-frame file comes once."""
-    with naming(str(source)):
-        return dicom.find_stack(_existing(source), series).files
-
-
 def read_field(path: str | os.PathLike[str]) -> Field:
     """An ITK displacement field, as NIfTI, MetaImage or NRRD."""
     with naming(str(path)):

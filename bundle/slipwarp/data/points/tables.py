@@ -49,6 +49,8 @@ def parse_table(text: str) -> Listing:
     if summary := {cell.lower().rstrip(":") for cell in notes[-1]} & _SUMMARIES:
         raise ValueError(f"line {body[-1][0]} says '{min(summary)}', so it is not a point; delete it")
     coordinates = coordinates_of(body, columns, len(names) or len(rows[first][1]))
+    if "defined" in names:  # Slicer's tables give a point that is not placed a position all the same.
+        coordinates[[cells[names.index("defined") :][:1] == ["0"] for _, cells in body]] = np.nan
     named = next((i for i, name in enumerate(names) if i not in columns and _words(name) & _LABEL_COLUMNS), None)
     labels = ["" if named is None else "".join(cells[named : named + 1]) for _, cells in body]
     return Listing(coordinates, words, notes, labels, partial(rewritten, text, separator, body, columns), bool(names))
