@@ -131,7 +131,9 @@ def _carry_structures(route: Route, path: Path, output: Path) -> list[str]:
 def _outline_labels(route: Route, path: Path, output: Path) -> list[str]:
     if not route.scan:
         raise InputError(f"Cannot write {output}: {path} is no RTSTRUCT or RTDOSE, and the destination is not DICOM.")
-    route.check_side(labels := read_image(path))
+    labels = read_image(path)
+    if route.check_side:
+        route.check_side(labels)
     with naming(str(path)):
         shapes = warping.shapes_of_labels(route, labels, dict(header_names(path)))
     if all(warping.share_outside(route, shape) == 1 for shape in shapes):

@@ -30,7 +30,7 @@ class Route:
     push_points: Callable[[np.ndarray], np.ndarray]
     source: Mapping[str, Any]
     target: Mapping[str, Any]
-    check_side: Callable[[Image], None] = lambda _: None
+    check_side: Callable[[Image], None] | None = None
 
     @cached_property
     def field(self) -> Field:
