@@ -18,6 +18,7 @@ from slipwarp.commands.demo import demo
 from slipwarp.commands.register import register
 from slipwarp.data import read_field, read_image, write_image
 from slipwarp.data.stored import FILES
+from slipwarp.inferers import RegistrationInferer
 from slipwarp.metrics import landmark_errors_mm
 from slipwarp.weights import shipped
 
@@ -189,3 +190,19 @@ def test_scans_that_share_no_anatomy_are_reported_as_failed(breath, result, tmp_
 def test_a_repeated_option_is_refused_and_not_dropped():
     done = python("-m", "slipwarp", "register", "a", "b", "c", "--fixed-mask", "one", "--fixed_mask=two")
     assert (done.returncode, done.stderr) == (1, "slipwarp: --fixed_mask is given 2 times. Give it once.\n")
+
+
+def test_a_gpu_that_runs_out_of_memory_leaves_the_work_to_the_cpu(breath, monkeypatch):
+    estimate, devices = RegistrationInferer.estimate, []
+
+    def full_at_first(self, *arguments, device, **options):
+        devices.append(str(device))
+        if len(devices) == 1:
+            raise torch.OutOfMemoryError
+        return estimate(self, *arguments, device=device, **options)
+
+    monkeypatch.setattr(RegistrationInferer, "estimate", full_at_first)
+    with pytest.warns(UserWarning, match="too little memory"):
+        result = slipwarp.register(breath.fixed, breath.moving, "lung", "network")
+    assert devices[1:] == [result.settings["device"]] == ["cpu"]
+    assert landmark_errors_mm(result.field, *breath.landmarks()).mean() < 1

@@ -3,6 +3,8 @@
 import os
 import sys
 import time
+import warnings
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -76,11 +78,12 @@ class Pipeline:
         images |= {name: self._read_mask(mask, name) for name, mask in masks.items() if mask is not None}
         start = None if initial is None else read_transform(initial)
         read = time.perf_counter() - began
-        estimate = self.inferer.estimate(
-            network=self.network, initial=start, neighbour=neighbour, device=self.device, **images
-        )
+        estimate, device = self._estimate(initial=start, neighbour=neighbour, **images)
         seconds = {"read": read, **estimate.seconds, "total": time.perf_counter() - began}
-        settings = self.settings | {"given": [*list(images)[2:], *["initial"] * (start is not None)]}
+        settings = self.settings | {
+            "device": str(device),
+            "given": [*list(images)[2:], *["initial"] * (start is not None)],
+        }
         return Result(
             images["fixed"],
             images["moving"],
@@ -102,6 +105,14 @@ class Pipeline:
         elif fixed is None or moving is None:
             raise InputError("Give both --fixed and --moving.")
         save_and_report(self(fixed, moving, **options), str(output_dir), report)
+
+    def _estimate(self, **inputs: Any) -> tuple[Estimate, torch.device]:
+        try:
+            return self.inferer.estimate(network=self.network, device=self.device, **inputs), self.device
+        except torch.OutOfMemoryError:
+            warnings.warn("The GPU has too little memory for these scans, so the CPU is used.", stacklevel=2)
+        network = None if self.network is None else deepcopy(self.network).cpu()
+        return self.inferer.estimate(network=network, device="cpu", **inputs), torch.device("cpu")
 
     def _read_mask(self, source: ImageSource, name: str) -> Image:
         if name.endswith("labels") and self.inferer.guidance is not None:

@@ -98,6 +98,7 @@ def test_from_another_folder_a_bundle_writes_a_field_that_itk_applies(
     import SimpleITK as sitk
 
     arguments = "--fixed", breath_files[0], "--moving", breath_files[1], "--output_dir", "001"
+    (tmp_path / "slipwarp").mkdir()  # As beside a checkout.
     run(*workflow("inference", bundles[model], "inference", "fast"), *arguments)
     field = sitk.ReadImage(str(tmp_path / "001/field.nii.gz"), sitk.sitkVectorFloat64)
     vectors = torch.from_numpy(sitk.GetArrayFromImage(field)).permute(3, 2, 1, 0)

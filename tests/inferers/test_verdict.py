@@ -15,7 +15,7 @@ from slipwarp.data import read_image
 from slipwarp.geometry import Field, Grid, Image
 from slipwarp.geometry.resampling import rescale
 from slipwarp.inferers.scan import Scan
-from slipwarp.inferers.verdict import self_check
+from slipwarp.inferers.verdict import _distortion, self_check
 from slipwarp.metrics import folding, jacobian_figures
 from slipwarp.metrics.agreement import shared_information
 from slipwarp.pipeline import save_and_report
@@ -141,3 +141,9 @@ def slices(folder, name, start=0.0, stop=1.0):
 def test_different_body_parts_fail_and_different_patients_pass(real_data, fixed, moving, options, same):
     result = slipwarp.register(slices(real_data, *fixed), slices(real_data, *moving), preset="fast", **options)
     assert (result.failure is None) == same
+
+
+def test_distortion_is_the_ratio_of_the_stretches_whatever_the_turn_and_shift():
+    grid, transform = Grid.regular((9, 10, 11), (1, 2, 3)), np.eye(4)
+    transform[:3] = [[0, 1.5, 0, 40], [-0.5, 0, 0, -7], [0, 0, 1, 300]]
+    assert _distortion(Field.from_affine(transform, grid), torch.ones(grid.shape)) == pytest.approx(3, rel=1e-3)

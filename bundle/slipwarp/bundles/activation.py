@@ -15,6 +15,10 @@ def activate(workflow: ConfigWorkflow) -> None:
     root = workflow.config_root_path.resolve().parent
     if str(root) not in sys.path:
         sys.path.append(str(root))
+    # Any folder named slipwarp, such as a checkout, imports as an empty package, and would then hide this one.
+    if "slipwarp" in sys.modules and not getattr(sys.modules["slipwarp"], "__file__", None):
+        for name in [name for name in sys.modules if name.partition(".")[0] == "slipwarp"]:
+            del sys.modules[name]
     check_version(root)
     if workflow.parser["bundle_root"] == ".":
         workflow.parser["bundle_root"] = root

@@ -130,11 +130,11 @@ class RegistrationInferer(Inferer):
             raise InputError("Organ labels guide only the body model. Use --model body, or leave them out.")
         home, weight = fixed.values.device, None if network is None else next(network.parameters(), None)
         device = torch.device(device or (home if weight is None else weight.device))
-        fixed, moving, initial = moved(fixed, device), moved(moving, device), moved(initial, device)
+        given = in_hounsfield(fixed)
+        fixed, moving, initial = moved(given, device), in_hounsfield(moved(moving, device)), moved(initial, device)
         fixed_mask, moving_mask, lung_mask, fixed_labels, moving_labels = (
             moved(mask, device) for mask in (fixed_mask, moving_mask, lung_mask, fixed_labels, moving_labels)
         )
-        fixed, moving = in_hounsfield(fixed), in_hounsfield(moving)
         similarity = self._similarity_for(fixed, moving)
         seconds: dict[str, float] = {}
         timed = partial(_timed, seconds, device)
@@ -161,15 +161,20 @@ class RegistrationInferer(Inferer):
             motions = self._motions(Comparison(first, second, similarity), network, neighbour or initial, timed)
             *_, motion = motions.values()
 
-            def restore(motion: Motion) -> Field:
-                field = motion.field(fixed, first.lungs)
-                return moved(field.compose(initial) if isinstance(initial, Field) else field, home)
-
+            before = initial if isinstance(initial, Field) else None
             with timed("restore"):
-                field = restore(motion)
+                field = _restored(fixed, first.lungs, before, device, motion).to(home)
+        # Nothing of the result stays on a GPU that only did the work.
+        first, second, before, motions = (
+            moved(first, home),
+            moved(second, home),
+            moved(before, home),
+            moved(motions, home),
+        )
+        *_, motion = motions.values()
+        restore = partial(_restored, given, first.lungs, before, device)
         blocks: dict[str, Any] = {name: partial(restore, stage) for name, stage in motions.items()}
-        before = initial if isinstance(initial, Field) else None
-        return moved(Estimate(field, motion, first, second, seconds, blocks, motions, before), home)
+        return Estimate(field, motion, first, second, seconds, blocks, motions, before)
 
     def _prepared(
         self, head: OrganHead | None, image: Image, mask: Image | None, labels: Image | None, lungs: Image | None = None
@@ -220,6 +225,12 @@ class RegistrationInferer(Inferer):
                     )
                 return self.multimodal_similarity
         return self.similarity
+
+
+def _restored(fixed: Image, lungs: Image | None, initial: Field | None, device: torch.device, motion: Motion) -> Field:
+    """The whole transform, made on `device` and returned where `fixed` is."""
+    field = moved(motion, device).field(fixed.to(device), moved(lungs, device))
+    return (field if initial is None else field.compose(initial.to(device))).to(fixed.values.device)
 
 
 def _through(initial: Field, grid: Grid, moving: Image, mask: Image | None) -> tuple[Image, Image]:

@@ -23,6 +23,7 @@ _MATCHING_DICE, _MISSING_DICE = 0.6, 0.3
 _ORGAN_ML, _LARGE_ORGAN_ML = 50.0, 750.0
 _MOST_FOLDING_PCT, _MOST_UNREFINED_FOLDING_PCT = 2.0, 5.0
 _MOST_EXTREME_PCT = 20.0
+_MOST_DISTORTION = 2.5
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class _Match:
     correlation: float
     information: float
     organs: list[tuple[float, float]]
+    distortion: float
 
 
 def self_check(field: Field, image: Image, fixed: Scan, moving: Scan, refined: bool = True) -> Verdict:
@@ -109,7 +111,20 @@ def _match(field: Field, fixed: Scan, moving: Scan, first: Image, second: Image)
         pattern_correlation(field, first, second, fixed.body),
         shared_information(first.values, field.warp(second).values, body),
         organs,
+        _distortion(field, body),
     )
+
+
+def _distortion(field: Field, body: Tensor) -> float:
+    """The most over the least stretch of the field's best linear fit, within the body."""
+    voxels = (body > 0.5).nonzero()
+    voxels = voxels[:: len(voxels) // 2000 + 1]
+    if len(voxels) < 100:
+        return 1.0
+    points = field.grid.to_world(voxels.cpu().numpy())
+    vectors = field.vectors_mm[:, *voxels.T].T.cpu().numpy()
+    slopes = np.linalg.lstsq(points - points.mean(0), vectors - vectors.mean(0), rcond=None)[0]
+    return float(np.linalg.cond(np.eye(3) + slopes))
 
 
 def _similarity(before: _Match, after: _Match, both_ct: bool) -> Check:
@@ -124,6 +139,9 @@ def _similarity(before: _Match, after: _Match, both_ct: bool) -> Check:
 
 
 def _anatomy(match: _Match, fixed: Scan, moving: Scan, refined: bool) -> Check:
+    if match.distortion > _MOST_DISTORTION:
+        stretch = f"{match.distortion:.1f} times as much one way as another"
+        return Check(False, f"the scans seem to share no anatomy: the field stretches the whole body {stretch}")
     if not (fixed.hounsfield and moving.hounsfield):
         return Check(None, "anatomy is compared between two CT scans only")
     if match.correlation >= _CERTAIN_CORRELATION:

@@ -30,7 +30,8 @@ def _cached(decorator: Callable[..., Any], function: Callable[..., Any], *signat
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a single-threaded function, which kernels may call."""
-    return _cached(numba.njit, function, nogil=True, no_cfunc_wrapper=True)
+    # Not inlined, it would have two builds that round differently, and the state of the cache would pick one.
+    return _cached(numba.njit, function, nogil=True, no_cfunc_wrapper=True, forceinline=True)
 
 
 @compiled
