@@ -74,17 +74,19 @@ def plot(rows: Sequence[Row], path: Path) -> None:
             panels.setdefault(line["list"], []).append(line)
     if not panels:
         return
-    figure = Figure((5.5 * len(panels), 4.2), layout="constrained")
+    figure = Figure((4 * len(panels) + 2, 4), layout="constrained")
+    tools, handles = list(dict.fromkeys(row["method"].removesuffix("-tuned") for row in rows)), {}
     for axes, (name, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         by_landmarks = "tre_mm" in lines[0]
         for line in lines:
             place = line["seconds"], line["tre_mm"] if by_landmarks else 100 - line["dice_mean"]
-            is_ours = line["method"] in PRESETS
-            axes.plot(*place, "o" if is_ours else "s", color="tab:blue" if is_ours else "dimgray")
-            axes.annotate(line["method"], place, (0, 6), textcoords="offset points", ha="center", fontsize=8)
+            method = line["method"]
+            is_ours, colour = method in PRESETS, f"C{tools.index(method.removesuffix('-tuned'))}"
+            marker = "o" if is_ours else "D" if method.endswith("-tuned") else "s"
+            (handles[f"slipwarp {method}" if is_ours else method],) = axes.plot(*place, marker, color=colour)
         error = _TITLES["tre_mm"] if by_landmarks else "100 - Dice, %"
         axes.set(xscale="log", yscale="log", xlabel="Seconds a pair", ylabel=error)
-        axes.set_title(f"{name}: slipwarp in blue", parse_math=False)
+        axes.set_title(name, parse_math=False)
         for axis, steps in ((axes.xaxis, (1, 2, 5)), (axes.yaxis, (1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8))):
             axis.set_major_locator(LogLocator(subs=steps))
             axis.set_major_formatter(StrMethodFormatter("{x:g}"))
@@ -93,6 +95,7 @@ def plot(rows: Sequence[Row], path: Path) -> None:
         low, high = axes.get_ylim()
         axes.set_ylim(low / 1.15, high * 1.15)  # So that a tie does not look like a gap.
         axes.grid(alpha=0.3)
+    figure.legend(handles.values(), handles, loc="outside right center")
     figure.savefig(path, dpi=130)
 
 
