@@ -1,5 +1,7 @@
 """The `slipwarp` command."""
 
+import atexit
+import gc
 import sys
 from collections import Counter
 from importlib import import_module
@@ -17,6 +19,9 @@ def main() -> None:
         print(slipwarp.__version__)
         return
     show_input_errors_in_one_line()
+    # Importing PyTorch and MONAI makes a million objects, which the collector would search again and again.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     _refuse_repeated_options(sys.argv[1:])
     names = [module.name for module in iter_modules(commands.__path__)]
     fire.Fire({name: getattr(import_module(f"slipwarp.commands.{name}"), name) for name in names}, name="slipwarp")

@@ -93,3 +93,13 @@ def test_a_local_block_acts_near_its_organ_and_not_at_all_if_one_scan_lacks_it()
 def test_blocks_on_a_smaller_shape_give_a_field_in_the_inputs_voxels():
     ddf = chain(Fixed(offset=1), block_shape=(4, 4, 4))(torch.zeros(1, 2, 12, 8, 8))
     assert_close(ddf[0, 0], torch.full((12, 8, 8), 3.0))
+
+
+def test_folding_the_batch_norms_keeps_the_heads_output_and_leaves_the_head_alone():
+    torch.manual_seed(0)
+    head, image = OrganHead(["liver"], widths=(8, 8)), torch.randn(2, 3, 8, 12, 9)
+    for _ in range(20):  # Moves the running statistics.
+        head(3 * image + 1)
+    folded = head.folded()
+    assert head.training and not any(isinstance(module, nn.BatchNorm3d) for module in folded.modules())
+    assert_close(folded(image), head.eval()(image), atol=1e-4, rtol=1e-4)

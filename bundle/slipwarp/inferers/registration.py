@@ -27,7 +27,7 @@ from slipwarp.inferers.refinement import Refinement
 from slipwarp.inferers.scan import Scan
 from slipwarp.kernels import plain
 from slipwarp.kernels.operators import native_precision
-from slipwarp.networks import DecompositionNetwork, OrganHead
+from slipwarp.networks import DecompositionNetwork
 from slipwarp.threads import one_blas_thread, side_by_side
 
 
@@ -149,15 +149,17 @@ class RegistrationInferer(Inferer):
                 if isinstance(initial, Field):
                     moving, moving_mask = _through(initial, fixed.grid, moving, moving_mask)
                     moving_labels = moving_labels and initial.warp(moving_labels, "labels")
-                head = network.organs if isinstance(network, DecompositionNetwork) else None
-                prepare = partial(self._prepared, head)
+                prepare_moving = partial(Scan.prepare, moving, self.finest_mm, moving_mask)
                 if neighbour is None:
-                    first, second = side_by_side(
-                        partial(prepare, fixed, fixed_mask, fixed_labels, lung_mask),
-                        partial(prepare, moving, moving_mask, moving_labels),
-                    )
+                    prepare_fixed = partial(Scan.prepare, fixed, self.finest_mm, fixed_mask, lung_mask)
+                    first, second = side_by_side(prepare_fixed, prepare_moving)
                 else:
-                    first, second = moved(neighbour.fixed, device), prepare(moving, moving_mask, moving_labels)
+                    first, second = moved(neighbour.fixed, device), prepare_moving()
+            if self.guidance is not None:
+                with timed("organs"):
+                    head = network.organs.folded() if isinstance(network, DecompositionNetwork) else None
+                    first = first if neighbour else self.guidance.with_maps(first, head, fixed_labels)
+                    second = self.guidance.with_maps(second, head, moving_labels)
             motions = self._motions(Comparison(first, second, similarity), network, neighbour or initial, timed)
             *_, motion = motions.values()
 
@@ -175,12 +177,6 @@ class RegistrationInferer(Inferer):
         restore = partial(_restored, given, first.lungs, before, device)
         blocks: dict[str, Any] = {name: partial(restore, stage) for name, stage in motions.items()}
         return Estimate(field, motion, first, second, seconds, blocks, motions, before)
-
-    def _prepared(
-        self, head: OrganHead | None, image: Image, mask: Image | None, labels: Image | None, lungs: Image | None = None
-    ) -> Scan:
-        scan = Scan.prepare(image, self.finest_mm, mask, lungs)
-        return scan if self.guidance is None else self.guidance.with_maps(scan, head, labels)
 
     def _motions(
         self,

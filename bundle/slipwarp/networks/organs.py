@@ -1,11 +1,14 @@
 """The organ head: finds the organs that the whole-body blocks align."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils import fuse_conv_bn_eval
 
 
 def _layer(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Module:
@@ -41,6 +44,14 @@ class OrganHead(nn.Module):
         with torch.no_grad():  # Start from what is true of most voxels, and smooth within each block.
             self.logits.weight.copy_(self.logits.weight[::8].repeat_interleave(8, dim=0))
             self.logits.bias.zero_()[:8] = 3  # type: ignore[union-attr]
+
+    def folded(self) -> "OrganHead":
+        """A copy for inference with each batch norm inside its convolution, which halves the volumes that it makes."""
+        copy = deepcopy(self).eval()
+        for layer in list(copy.modules()):
+            if isinstance(layer, nn.Sequential) and isinstance(layer[1], nn.BatchNorm3d):
+                layer[0], layer[1] = fuse_conv_bn_eval(cast(nn.Conv3d, layer[0]), layer[1]), nn.Identity()
+        return copy
 
     def forward(self, image: Tensor) -> Tensor:
         x, y, z = image.shape[2:]
