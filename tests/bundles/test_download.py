@@ -155,7 +155,7 @@ def test_the_networks_verify_and_export_to_torchscript_that_needs_no_slipwarp(ru
         ckpt_export("network_def", str(tmp_path / f"{model}.ts"), str(root / "models/model.pt"), **files)
     script = """
 import importlib.util, torch
-assert importlib.util.find_spec("slipwarp") is None
+assert getattr(importlib.util.find_spec("slipwarp"), "origin", None) is None  # An editable install leaves only data.
 torch.save({m: torch.jit.load(f"{m}.ts")(torch.load("image.pt")).detach() for m in ("lung", "body")}, "fields.pt")
 """
     run("-c", script)
