@@ -2,17 +2,15 @@
 
 import time
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from slipwarp.anatomy import is_chest_scan
 from slipwarp.configuration import Overlays, build_pipeline
-from slipwarp.data import ImageSource, read_image
+from slipwarp.data import ImageSource
 from slipwarp.errors import InputError
 from slipwarp.geometry import Image
-from slipwarp.pipeline import paths
+from slipwarp.pipeline import paths, read_scans
 from slipwarp.result import Result
-from slipwarp.threads import side_by_side
 
 _FINEST_MM = 2.0
 
@@ -59,10 +57,7 @@ def register(
     if model != "auto":
         return build_pipeline(model, preset, overlays, overrides)(fixed, moving, **sources)
     began = time.perf_counter()
-    scans = side_by_side(
-        partial(read_image, fixed, "fixed scan", fixed_series),
-        partial(read_image, moving, "moving scan", moving_series),
-    )
+    scans = read_scans(fixed, moving, fixed_series, moving_series)
     model = choose_model(*scans, **sources)
     spent = time.perf_counter() - began
     result = build_pipeline(model, preset, overlays, overrides)(*scans, **sources)

@@ -70,10 +70,7 @@ class Pipeline:
     ) -> Result:
         """The options are those of `RegistrationInferer.estimate`. Files may stand for `initial`, masks and labels."""
         began = time.perf_counter()
-        scans = side_by_side(
-            partial(read_image, fixed, "fixed scan", fixed_series),
-            partial(read_image, moving, "moving scan", moving_series),
-        )
+        scans = read_scans(fixed, moving, fixed_series, moving_series)
         images: dict[str, Any] = {"fixed": scans[0], "moving": scans[1]}
         images |= {name: self._read_mask(mask, name) for name, mask in masks.items() if mask is not None}
         start = None if initial is None else read_transform(initial)
@@ -118,6 +115,15 @@ class Pipeline:
         if name.endswith("labels") and self.inferer.guidance is not None:
             return read_labels(source, self.inferer.guidance.organs, self.label_values)
         return read_image(source, name.replace("_", " "))
+
+
+def read_scans(
+    fixed: ImageSource, moving: ImageSource, fixed_series: str | int | None, moving_series: str | int | None
+) -> tuple[Image, Image]:
+    return side_by_side(
+        partial(read_image, fixed, "fixed scan", fixed_series),
+        partial(read_image, moving, "moving scan", moving_series),
+    )
 
 
 def save_and_report(result: Result, out_dir: str | os.PathLike[str], report: bool = True) -> None:

@@ -16,7 +16,7 @@ import slipwarp
 from slipwarp.anatomy import in_hounsfield, kind_of
 from slipwarp.data import write_field, write_image
 from slipwarp.data.outputs import check_writable, staged
-from slipwarp.data.stored import FIELD, FILES, FORMAT_VERSION, RECORD, WARPED, described
+from slipwarp.data.stored import FIELD, FILES, FORMAT_VERSION, RECORD, WARPED, described, listed_images
 from slipwarp.geometry import Field, Image
 from slipwarp.geometry.resampling import memory_order
 from slipwarp.inferers import Estimate
@@ -170,8 +170,5 @@ def check_folder(folder: Path, report: bool, inputs: Iterable[Path], extras: Seq
 
 def _earlier_files(folder: Path) -> list[str]:
     """The files that belong to the result in a folder. Users' own files there, however named, are not among them."""
-    try:
-        listed = json.loads((folder / RECORD).read_bytes())["files"]
-        return [REPORT, *(path.name for path in folder.glob("*.nii.gz") if path.name in listed)]
-    except (OSError, ValueError, KeyError, TypeError):
-        return []
+    images = listed_images(folder / RECORD)
+    return [] if images is None else [REPORT, *images]

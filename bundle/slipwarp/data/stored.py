@@ -65,3 +65,12 @@ def described_grid(grid: Grid) -> dict[str, Any]:
 
 def recorded_grid(scan: ScanRecord) -> Grid | None:
     return Grid(scan["shape"], scan["affine_lps_mm"]) if "shape" in scan else None
+
+
+def listed_images(record: Path) -> list[str] | None:
+    """The images beside a record that its `files` names, or None if there is no such record."""
+    try:
+        listed = json.loads(record.read_bytes())["files"]
+        return [path.name for path in record.parent.glob("*.nii.gz") if path.name in listed]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None

@@ -15,7 +15,8 @@ def _tents(size: int) -> Tensor:
 
 @made_once
 def _halving(size: int) -> Tensor:
-    return _tents(size) / _tents(size).sum(1, keepdim=True)
+    tents = _tents(size)
+    return tents / tents.sum(1, keepdim=True)
 
 
 @made_once

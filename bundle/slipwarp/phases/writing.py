@@ -9,6 +9,7 @@ from typing import Any
 import slipwarp
 from slipwarp.data import write_field, write_image
 from slipwarp.data.outputs import check_writable, staged
+from slipwarp.data.stored import listed_images
 from slipwarp.phases.contours import painted
 from slipwarp.phases.series import Series
 from slipwarp.result import Result, check_folder
@@ -63,11 +64,7 @@ class SeriesFolder:
             (scratch / RECORD).write_text(json.dumps(versions | record, indent=2) + "\n", encoding="utf-8")
 
     def _earlier_files(self) -> list[str]:
-        try:
-            listed = json.loads((self.folder / RECORD).read_bytes())["files"]
-            return [path.name for path in self.folder.glob("*.nii.gz") if path.name in listed]
-        except (OSError, ValueError, KeyError, TypeError):
-            return []
+        return listed_images(self.folder / RECORD) or []
 
 
 def _union_file(structure: str) -> str:
